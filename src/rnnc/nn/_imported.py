@@ -9,7 +9,9 @@ from typing import Any
 from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._api import import_program
+from rnnc._autodiff import stop_gradient
 from rnnc._errors import InputError
+from rnnc._importers.gradients import DETACHED
 from rnnc._importers.options import Options
 from rnnc._importers.signature import identifier
 from rnnc._importers.weights import NamedWeight, kept_apart
@@ -28,6 +30,7 @@ from rnnc.nn._model import Model
 from rnnc.nn._parameter import Parameter, tracing
 from rnnc.nn._programs import Method
 from rnnc.nn._scope import outermost
+from rnnc.nn._variables import recording
 
 
 class Imported(Model):
@@ -106,6 +109,8 @@ class Imported(Model):
         op = node.op
         if isinstance(op, NamedWeight):
             return [Tensor(vars(self)[self._source.names[op.origin]].value)]
+        if isinstance(op, ops.Composite) and op.name == DETACHED:
+            return operands if recording.get() is None else [stop_gradient(operands[0])]
         if isinstance(op, ops.Composite) and any(isinstance(x.op, NamedWeight) for x in op.body.walk()):
             return rewriter.replay(op.body, operands)
         return None

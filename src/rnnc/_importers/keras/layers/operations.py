@@ -14,6 +14,7 @@ import numpy as np
 
 from rnnc import _trace as t
 from rnnc._errors import UnsupportedError
+from rnnc._importers.gradients import detached
 from rnnc._importers.keras.layers.activations import FUNCTIONS, rectified
 from rnnc._importers.keras.layers.norms import unit_length
 from rnnc._importers.keras.model import Layer, flatten, mapped
@@ -282,6 +283,7 @@ _TABLE: dict[str, Callable[..., Any]] = {
     "rsqrt": _unary(lambda x: 1 / t.sqrt(x)),
     "reciprocal": _unary(lambda x: 1 / x),
     "identity": _unary(lambda x: x),
+    "stopgradient": _unary(detached),
     "logicalnot": _unary(lambda x: ~t.cast(x, t.BOOL)),
     "add": _binary(operator.add, keeps_sizes=True),
     "subtract": _binary(operator.sub, keeps_sizes=True),
@@ -340,7 +342,7 @@ _TABLE: dict[str, Callable[..., Any]] = {
 }
 _ALIASES = {
     **{f"reduce{name}": name for name in ("sum", "mean", "max", "min", "prod", "any", "all", "std")},
-    **dict.fromkeys(["stopgradient", "converttotensor", "copy"], "identity"),
+    **dict.fromkeys(["converttotensor", "copy"], "identity"),
     **dict.fromkeys(["truediv", "truedivide", "realdiv"], "divide"),
     "reducevariance": "var", "amax": "max", "amin": "min", "absolute": "abs", "neg": "negative",
     "addv2": "add", "sub": "subtract", "mul": "multiply", "floordiv": "floordivide", "pow": "power",

@@ -7,6 +7,7 @@ from functools import partial, reduce
 from typing import Any
 
 from rnnc import _trace as t
+from rnnc._importers.gradients import detached
 from rnnc._importers.layers import selu
 from rnnc._importers.mxnet.registry import as_type, operator
 from rnnc._importers.operators import choice
@@ -32,7 +33,8 @@ def _rint(x: Tensor) -> Tensor:
 
 
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
-    "_copy identity BlockGrad stop_gradient make_loss": lambda x: x,
+    "_copy identity make_loss": lambda x: x,
+    "BlockGrad stop_gradient": detached,
     "abs": abs,
     "arccos": trigonometry.acos,
     "arccosh": trigonometry.acosh,

@@ -3,6 +3,7 @@
 from rnnc._importers.pytorch.converters import (
     activations,
     creation,
+    detaching,
     elementwise,
     indexing,
     layers,
@@ -16,6 +17,6 @@ from rnnc._importers.pytorch.converters import (
 )
 
 __all__ = [
-    "activations", "creation", "elementwise", "indexing", "layers", "losses", "products", "recurrent",
-    "reductions", "shapes", "signals", "spatial",
+    "activations", "creation", "detaching", "elementwise", "indexing", "layers", "losses", "products",
+    "recurrent", "reductions", "shapes", "signals", "spatial",
 ]  # fmt: skip

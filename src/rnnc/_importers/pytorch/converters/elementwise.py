@@ -213,7 +213,7 @@ def clone(x: Tensor) -> Tensor:
     return x
 
 
-@converts("detach", "data", "cpu", "cuda", "pin_memory", "requires_grad_", "real", kind=Kind.RAW)
+@converts("cpu", "cuda", "pin_memory", "requires_grad_", "real", kind=Kind.RAW)
 def alias(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     return proxy_of(x).viewed()
 

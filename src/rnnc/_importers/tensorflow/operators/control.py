@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from rnnc import _trace as t
 from rnnc._importers import sizes
+from rnnc._importers.gradients import detached
 from rnnc._importers.symbolic import Comparison, conjuncts, is_pure
 from rnnc._importers.tensorflow.graph import Function
 from rnnc._importers.tensorflow.registry import operator
@@ -15,13 +16,19 @@ from rnnc._trace import Tensor
 
 
 @operator(
-    *("Identity", "RefIdentity", "StopGradient", "PreventGradient", "Snapshot", "DeepCopy", "GuaranteeConst"),
+    *("Identity", "RefIdentity", "Snapshot", "DeepCopy", "GuaranteeConst"),
     *("DebugGradientIdentity", "Print", "CheckNumerics"),
     inert="message first_n summarize U",
     takes_handles=True,
 )
 def identity(x: Item) -> Item:
     return x.read() if isinstance(x, Variable) and x.is_reference else x
+
+
+@operator("StopGradient", "PreventGradient", inert="message", takes_handles=True)
+def stop_gradient(x: Item) -> Item | Tensor:
+    x = identity(x)
+    return detached(x) if isinstance(x, Tensor) else x
 
 
 @operator("IdentityN", takes_handles=True)
