@@ -1,6 +1,7 @@
 """An engine as a stage of Ray Data. It needs the extra `rnnc[ray]`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,14 +9,18 @@ import numpy as np
 from rnnc import _archive
 from rnnc._backends.cpu.pool import default_threads
 from rnnc._errors import InputError, UnsupportedError
+from rnnc._ir.dims import Shape
 from rnnc._ir.program import Program
 from rnnc._ir.types import Array
 from rnnc._runtime.engine import Engine
 from rnnc._streaming import AxisChoice
 
 try:
+    import pyarrow  # type: ignore[import-untyped, import-not-found, unused-ignore]
     import ray
     import ray.data
+    from ray.data.block import BlockAccessor
+    from ray.data.extensions import ArrowTensorTypeV2, ArrowVariableShapedTensorType
 except ImportError as error:
     raise UnsupportedError(f"rnnc.ray needs Ray Data ({error}); pip install 'rnnc[ray]'") from error
 
@@ -57,7 +62,7 @@ def map_batches(
     model = ray.put(_archive.to_bytes(engine._program))
     return dataset.map_batches(
         _Stage,
-        batch_format="numpy",
+        batch_format="pyarrow",
         fn_constructor_args=(model, inputs, outputs, mapping),
         **{"batch_size": 1024, "num_cpus": 1, **options},
     )
@@ -85,28 +90,37 @@ class _Stage:
         data = ray.get(model) if isinstance(model, ray.ObjectRef) else model
         cpus = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
         threads = max(1, min(int(cpus), default_threads()))
-        self._engine = Engine(_archive.from_bytes(data, "the engine sent to Ray"), threads)
+        program = _archive.from_bytes(data, "the engine sent to Ray")
+        # All rows of a column have one rank, so a final squeeze() drops no axis whose size varies.
+        ports = tuple(replace(port, squeezed=None) for port in program.outputs)
+        self._engine = Engine(replace(program, outputs=ports), threads)
         self._inputs, self._outputs, self._mapping = inputs, outputs, mapping
+        batcher = self._engine._batcher(*map(mapping.get, ("lengths", "mask", "time_axis", "batch_axis")))
+        self._types = {
+            port.name: _arrow_type(port.dtype, batcher._without_batch(type.shape))
+            for port, type in zip(ports, program.graph.output_types)
+        }
 
-    def __call__(self, batch: dict[str, Array]) -> dict[str, Array]:
+    def __call__(self, batch: pyarrow.Table) -> pyarrow.Table:
         for name, column in self._inputs.items():
-            if column not in batch:
+            if column not in batch.column_names:
                 raise InputError(
-                    f"input {name!r} needs the column {column!r}, but the dataset has {list(batch)}; "
+                    f"input {name!r} needs the column {column!r}, but the dataset has {batch.column_names}; "
                     "name its column with columns="
                 )
         for name, column in self._outputs.items():
-            if column in batch:
+            if column in batch.column_names:
                 raise InputError(
                     f"output {name!r} would replace the column {column!r}; rename it with columns="
                 )
-        rows = zip(*(batch[column] for column in self._inputs.values()))
+        arrays = BlockAccessor.for_block(batch).to_numpy(list(self._inputs.values()))
+        rows = zip(*(arrays[column] for column in self._inputs.values()))
         results = self._engine.map(
             (dict(zip(self._inputs, map(_dense, row))) for row in rows), **self._mapping
         )
-        return batch | {
-            column: _column([row[name] for row in results]) for name, column in self._outputs.items()
-        }
+        for name, column in self._outputs.items():
+            batch = batch.append_column(column, _column([row[name] for row in results], self._types[name]))
+        return batch
 
 
 def _dense(cell: Any) -> Any:
@@ -115,10 +129,25 @@ def _dense(cell: Any) -> Any:
     return [_dense(item) for item in cell] if is_nested else cell
 
 
-def _column(rows: list[Array]) -> Array:
-    if len({row.shape for row in rows}) == 1:
-        return np.stack(rows)
-    column = np.empty(len(rows), object)
-    for index, row in enumerate(rows):
-        column[index] = row
-    return column
+def _arrow_type(dtype: str, shape: Shape) -> pyarrow.DataType:
+    """It follows from the model, never from the rows that happen to share a batch."""
+    element = pyarrow.from_numpy_dtype(np.dtype(dtype))
+    if not shape:
+        return element
+    if all(isinstance(size, int) for size in shape):
+        return ArrowTensorTypeV2(shape, element)
+    return ArrowVariableShapedTensorType(element, len(shape))
+
+
+def _column(rows: list[Array], type: pyarrow.DataType) -> pyarrow.Array:
+    """A tensor is stored flat, beside its shape if that varies."""
+    if not rows:
+        return pyarrow.nulls(0, type)
+    values = pyarrow.array(np.concatenate(rows, axis=None))
+    if not isinstance(type, pyarrow.ExtensionType):
+        return values
+    storage = pyarrow.LargeListArray.from_arrays(np.cumsum([0, *(row.size for row in rows)]), values)
+    if isinstance(type, ArrowVariableShapedTensorType):
+        shapes = pyarrow.array([row.shape for row in rows])
+        storage = pyarrow.StructArray.from_arrays([storage, shapes], fields=list(type.storage_type))
+    return type.wrap_array(storage)

@@ -8,6 +8,7 @@ import signal
 import sys
 from pathlib import Path
 
+import pandas
 import ray
 from ray._private.node import Node
 
@@ -57,9 +58,26 @@ def start_ray():
     ray.data.DataContext.get_current().enable_progress_bars = False
 
 
+def through_tables(engine, rows):
+    def scored(dataset):
+        one = ray.data.ActorPoolStrategy(size=1)
+        return rnnc.ray.map_batches(dataset, engine, lengths="lengths", batch_size=8, compute=one)
+
+    ray.data.DataContext.get_current().execution_options.preserve_order = True
+    table = pickle.loads((FOLDER / "table").read_bytes())
+    result = scored(ray.data.from_arrow([table[:16], table[16:37], table[37:]])).materialize()
+    batches = [*result.iter_batches(batch_size=None, batch_format="pyarrow")]
+    (FOLDER / "batches").write_bytes(pickle.dumps(batches))
+    result.write_parquet(str(FOLDER / "parquet"))
+    (FOLDER / "stored").write_bytes(pickle.dumps(ray.data.read_parquet(str(FOLDER / "parquet")).take_all()))
+    frame = pandas.DataFrame([{"id": row["id"], "x": row["frames"], "any": {1, "a"}} for row in rows])
+    (FOLDER / "from_pandas").write_bytes(pickle.dumps(scored(ray.data.from_pandas(frame)).take_all()))
+
+
 def main():
     engine, rows = rnnc.load(FOLDER / "model.rnnc"), pickle.loads((FOLDER / "rows").read_bytes())
     runpy.run_path(str(EXAMPLE))["main"](150)
+    through_tables(engine, rows)
     rnnc.ray._Stage = Watched
     scored = rnnc.ray.map_batches(
         ray.data.from_items(rows, override_num_blocks=6),
