@@ -40,9 +40,10 @@ def command(
         precision=precision,
     )
     output = output or default_output(model)
-    files.check_writable(output, [model, example])
+    source.check_untouched([output])
+    files.check_writable(output)
     kind = detect(output) if output.is_file() and output.stat().st_size else None
-    if kind is not None and kind is not Format.ENGINE:  # such as the other file of an MXNet model
+    if kind is not None and kind is not Format.ENGINE:  # such as another model
         raise InputError(f"{output} is {kind.value}, which the engine would replace; choose another with -o")
     start = time.perf_counter()
     engine = source.engine(threads)

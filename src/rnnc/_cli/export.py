@@ -59,8 +59,9 @@ def command(
         plugins=plugins,
         precision=None if to == "tensorrt" else precision,
     )
+    source.check_untouched(_library_files(output, name or "model") if to == "c" else [output])
     if to != "c":
-        files.check_writable(output, [model, example])
+        files.check_writable(output)
     options = {
         "stream": stream or None,
         "time_axis": _axis(time_axis),
@@ -77,6 +78,12 @@ def command(
     with progress(f"Writing {output.name}"):
         export_program(program, output, to, {key: x for key, x in options.items() if x is not None})
     say(f"Wrote {output}")
+
+
+def _library_files(folder: Path, name: str) -> list[Path]:
+    """Those that a C export writes or removes, for any processor."""
+    names = (f"{name}.o", f"{name}.h", "example.c", f"lib{name}.so", f"{name}.wasm")
+    return [folder / file for file in names]
 
 
 def _axis(text: str | None) -> int | str | None:

@@ -68,11 +68,8 @@ def by_name(names: Sequence[str], unnamed: Sequence[Array], named: Mapping[str, 
     return {**dict(zip(free, unnamed)), **named}
 
 
-def check_writable(output: Path, sources: Sequence[Path | None]) -> None:
-    """Finds a mistaken -o before the work is done, and before it can replace what the command reads."""
-    for source in sources:
-        if source is not None and output.exists() and output.samefile(source):
-            raise InputError(f"the output would replace {source} itself; choose another file with -o")
+def check_writable(output: Path) -> None:
+    """Finds a mistaken -o before the work is done."""
     if output.is_dir():
         raise FormatError(f"cannot write {output}: it is a folder; give -o the path of a file")
     if not output.parent.is_dir():

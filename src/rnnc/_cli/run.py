@@ -35,7 +35,8 @@ def command(
     )
     unnamed, named = files.read_inputs(inputs or ())
     if output is not None:
-        files.check_writable(output, [model, *(files.named_path(item)[1] for item in inputs or ())])
+        source.check_untouched([output], [files.named_path(item)[1] for item in inputs or ()])
+        files.check_writable(output)
     if source.format is not Format.ENGINE and bool(unnamed) != bool(named):
         source = source.with_options(example=named or tuple(unnamed))
     engine = source.engine(threads)

@@ -1,8 +1,9 @@
 """The options that commands share, and the model or engine that they describe."""
 
 import json
+import os
 import runpy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
@@ -13,6 +14,7 @@ from rnnc import _api, _archive
 from rnnc._cli.files import read_array, read_arrays
 from rnnc._cli.terminal import progress
 from rnnc._errors import InputError
+from rnnc._importers.contents import model_files
 from rnnc._importers.formats import Format, detect
 from rnnc._ir.program import Program
 from rnnc._runtime.engine import Engine
@@ -23,6 +25,7 @@ def _repeated(flag: str, form: str, text: str) -> Any:
 
 
 Texts: TypeAlias = list[str] | None
+_ARRAY_FILES = (".npy", ".npz")
 _KINDS = "An ONNX, Keras, TensorFlow, MXNet or .pt2 model"
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help=f"{_KINDS}.")]
 ModelOrEngine = Annotated[Path, typer.Argument(metavar="MODEL", help=f"{_KINDS}, or an engine file.")]
@@ -48,6 +51,7 @@ class Source:
     path: Path
     format: Format | None
     options: dict[str, Any] = field(default_factory=dict)  # for `rnnc.compile`; only those that were given
+    option_files: tuple[Path, ...] = ()
 
     def program(self) -> Program:
         """The graph alone, with no code generated."""
@@ -61,6 +65,16 @@ class Source:
             if self._is_engine():
                 return _api.load(self.path, threads)
             return _api.compile(self.path, **self.options, threads=threads)
+
+    def check_untouched(self, outputs: Iterable[Path], inputs: Iterable[Path] = ()) -> None:
+        """Refuses to write over a file that the command reads, by whatever name or link."""
+        # Resolved first, since a folder on the way may not exist until the output is written.
+        existing = [path for path in map(os.path.realpath, outputs) if os.path.isfile(path)]
+        for file in [*model_files(self.path), *self.option_files, *inputs] if existing else ():
+            if os.path.isfile(file) and any(map(file.samefile, existing)):
+                raise InputError(
+                    f"the output would replace {file}, which the command reads; choose another path with -o"
+                )
 
     def with_options(self, **options: Any) -> "Source":
         return replace(self, options={**self.options, **options})
@@ -87,10 +101,11 @@ def source(
     precision: str | None = None,
 ) -> Source:
     """Parses the shared options and runs the plugins."""
+    pinned = _pairs(pins, "--pin", "sr=16000")
     options = {
         "example": example and read_arrays(example),
         "shapes": parse_shapes(shapes),
-        "pin": {name: _constant(name, text) for name, text in _pairs(pins, "--pin", "sr=16000").items()},
+        "pin": {name: _constant(name, text) for name, text in pinned.items()},
         "outputs": [name for item in outputs or () for name in item.split(",")],
         "state": _pairs(state, "--state", "h=h_out"),
         "precision": precision,
@@ -98,7 +113,9 @@ def source(
     kind = detect(path)
     for plugin in plugins or ():
         run_plugin(plugin)
-    return Source(path, kind, {key: value for key, value in options.items() if value})
+    files = [example, *(plugins or ()), *(text for text in pinned.values() if text.endswith(_ARRAY_FILES))]
+    given = {key: value for key, value in options.items() if value}
+    return Source(path, kind, given, tuple(Path(file) for file in files if file))
 
 
 def parse_shapes(items: Texts) -> dict[str, tuple[int | str | None, ...]]:
@@ -140,7 +157,7 @@ def _pairs(items: Sequence[str] | None, flag: str, sample: str) -> dict[str, str
 
 
 def _constant(name: str, text: str) -> Any:
-    if text.endswith((".npy", ".npz")):
+    if text.endswith(_ARRAY_FILES):
         return read_array(Path(text))
     try:
         return json.loads(text.lower() if text in ("True", "False") else text)

@@ -1,5 +1,7 @@
 """What the readers of model files share. Nothing in a file is trusted."""
 
+import os
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,13 +32,51 @@ def reading(what: object, *errors: type[Exception]) -> Iterator[None]:
         raise FormatError(f"{what} is damaged ({cause:.200}); {AGAIN}") from error
 
 
-def inside(folder: Path, path: Path) -> Path:
-    """`path`, once it is known to be a plain file that no link takes out of the model's folder."""
+def inside(model: Path, path: Path, subject: str = "") -> Path:
+    """`path`, once it is known to be a plain file in the folder of `model`, which is a file or a folder.
+
+    Its name must lie in that folder. A link may lead on to the blobs of the Hugging Face cache that holds
+    the folder, or, if `model` is a link itself, to a file beside the real one. `subject` opens a refusal.
+    """
+    folder = _real(model if model.is_dir() else model.parent)
+    subject, target = subject or str(path), _real(path)
+    if not _real(path.parent).is_relative_to(folder):
+        raise FormatError(f"{subject} is outside the model's folder; save the model with its data beside it")
+    is_beside = model.is_file() and target.parent == _real(model).parent
+    if not is_beside and not any(map(target.is_relative_to, [folder, *_blob_folders(folder)])):
+        raise FormatError(
+            f"{subject} is a link out of the model's folder; rnnc reads nothing outside the model's folder, "
+            "so copy that with `cp -rL`"
+        )
     if not path.is_file():  # a pipe or a device would never end
-        raise FormatError(f"{path} is missing, or is no plain file; copy all of the model's files")
-    if not path.resolve().is_relative_to(folder.resolve()):
-        raise FormatError(f"{path} is a link out of the model's folder; copy the folder with `cp -rL`")
+        raise FormatError(
+            f"{subject} is missing, or is no plain file; copy all of the model's files to {folder}"
+        )
     return path
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # resolve() fails on a ring of links
+
+
+def _blob_folders(folder: Path) -> list[Path]:
+    """Files in CACHE/REPOSITORY/snapshots link into CACHE/REPOSITORY/blobs, and those into CACHE/blobs."""
+    repositories = [above.parent for above in folder.parents if above.name == "snapshots"]
+    return [owner / "blobs" for repository in repositories for owner in (repository, repository.parent)]
+
+
+def check_packing(archive: zipfile.ZipFile, stored: int, subject: str) -> None:
+    """Refuses an archive of `stored` bytes that `unpacked` could not read within `most_unpacked`."""
+    members = archive.infolist()
+    is_usual = all(x.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for x in members)
+    if not is_usual or sum(x.file_size for x in members) > most_unpacked(stored):
+        raise FormatError(f"{subject} is compressed as its framework never does; {AGAIN}")
+
+
+def unpacked(archive: zipfile.ZipFile, name: str) -> bytes:
+    """Only when given a length does zipfile unpack no more than the member claims to hold."""
+    with archive.open(name) as file:
+        return file.read(archive.getinfo(name).file_size + 1)  # the checksum is tested at the end
 
 
 def most_unpacked(stored: int) -> int:

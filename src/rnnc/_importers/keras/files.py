@@ -17,7 +17,7 @@ from rnnc._importers.keras.custom import converter_for
 from rnnc._importers.keras.layers.operations import operation_objection
 from rnnc._importers.keras.model import Layer, Version
 from rnnc._importers.keras.registry import LAYERS
-from rnnc._importers.reading import AGAIN, inside, most_unpacked
+from rnnc._importers.reading import AGAIN, check_packing, inside, unpacked
 from rnnc._ir.types import Array
 
 _MEMBERS = ("metadata.json", "config.json", "model.weights.h5")
@@ -64,16 +64,8 @@ def _members(path: Path) -> list[bytes]:
         return [inside(path, path / name).read_bytes() for name in _MEMBERS]
     with zipfile.ZipFile(path) as archive:
         _check_members(archive.namelist())
-        return [_member(archive, name, most_unpacked(path.stat().st_size)) for name in _MEMBERS]
-
-
-def _member(archive: zipfile.ZipFile, name: str, most: int) -> bytes:
-    """Only for these two methods, and only when given a length, does zipfile unpack no more than that."""
-    member = archive.getinfo(name)
-    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or member.file_size > most:
-        raise FormatError(f"its {name} is compressed as Keras never does; {AGAIN}")
-    with archive.open(member) as file:
-        return file.read(member.file_size + 1)  # the checksum is tested at the end
+        check_packing(archive, path.stat().st_size, "it")
+        return [unpacked(archive, name) for name in _MEMBERS]
 
 
 def _check_members(names: list[str]) -> None:

@@ -25,13 +25,16 @@ class Checkpoint:
     params_path: Path | None
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
-    """`path` is that of either file."""
+def checkpoint_files(path: Path) -> tuple[Path, Path | None]:
+    """The symbol and the parameters, from the path of either."""
     with path.open("rb") as file:
         is_params = file.read(len(SIGNATURE)) == SIGNATURE
-    symbol = _symbol_beside(path) if is_params else path
+    return (_symbol_beside(path), path) if is_params else (path, _params_beside(path))
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    symbol, params = checkpoint_files(path)
     graph = read_symbol(symbol)
-    params = path if is_params else _params_beside(path)
     weights = {} if params is None else read_params(params)
     with reading(f"a weight that {params} holds gate by gate"):
         _repack(graph, weights)

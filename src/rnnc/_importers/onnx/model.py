@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,9 +12,10 @@ from typing import Any
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
-from onnx import AttributeProto, SparseTensorProto, TensorProto, external_data_helper, helper, numpy_helper
+from onnx import AttributeProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
 from rnnc._errors import FormatError, UnsupportedError
+from rnnc._importers.onnx.external import with_data
 from rnnc._importers.onnx.values import Typed, dtype_of
 from rnnc._ir import limits
 from rnnc._ir.types import Array
@@ -24,10 +24,10 @@ _AGAIN = "copy or export it again"
 
 
 class Weight:
-    """A stored tensor. `folder` holds its external data; None for a model that came from no file."""
+    """A stored tensor. `path` is that of the model's file, if it came from one."""
 
-    def __init__(self, proto: TensorProto | SparseTensorProto, folder: Path | None) -> None:
-        self._proto, self._folder = proto, folder
+    def __init__(self, proto: TensorProto | SparseTensorProto, path: Path | None) -> None:
+        self._proto, self._path = proto, path
         head = proto.values if isinstance(proto, SparseTensorProto) else proto
         self.name, self.element = head.name, head.data_type
 
@@ -39,14 +39,7 @@ class Weight:
         dtype = dtype_of(self.element).numpy
         try:
             stored = self._decoded()
-        except (
-            ValueError,
-            TypeError,
-            IndexError,
-            OSError,
-            MemoryError,
-            onnx.checker.ValidationError,
-        ) as error:
+        except (ValueError, TypeError, IndexError, OSError, MemoryError) as error:
             raise FormatError(f"the data of tensor {self.name!r} is damaged ({error}); {_AGAIN}") from None
         if stored.dtype == np.uint64 and (stored >= 2**63).any():
             raise UnsupportedError(f"tensor {self.name!r} holds integers beyond 2**63 - 1")
@@ -58,7 +51,7 @@ class Weight:
         if any(size < 0 for size in proto.dims):
             raise ValueError(f"its shape is {list(proto.dims)}")
         if isinstance(proto, SparseTensorProto):
-            values, places = (Weight(part, self._folder).array for part in (proto.values, proto.indices))
+            values, places = (Weight(part, self._path).array for part in (proto.values, proto.indices))
             if math.prod(proto.dims) > values.size + limits.STRETCHED_ELEMENTS:
                 raise limits.too_stretched()
             dense = np.zeros(tuple(proto.dims), values.dtype)
@@ -68,22 +61,7 @@ class Weight:
                 values,
             )
             return dense
-        if external_data_helper.uses_external_data(proto):
-            proto = TensorProto.FromString(proto.SerializeToString())  # the caller's model stays as it was
-            external_data_helper.load_external_data_for_tensor(proto, str(self._checked_folder(proto)))
-        return numpy_helper.to_array(proto)
-
-    def _checked_folder(self, proto: TensorProto) -> Path:
-        location = {entry.key: entry.value for entry in proto.external_data}.get("location", "")
-        where = f"tensor {self.name!r} is stored in the file {location!r}"
-        if self._folder is None:
-            raise FormatError(f"{where}, which was not loaded; pass the model's path instead")
-        path = Path(os.path.realpath(self._folder / location))  # resolve() fails on a ring of links
-        if not path.is_relative_to(self._folder):
-            raise FormatError(f"{where}, outside the model's folder; save the model with its data beside it")
-        if not path.is_file():
-            raise FormatError(f"{where}, which is missing; put it in {self._folder}")
-        return self._folder
+        return numpy_helper.to_array(with_data(proto, self._path))
 
 
 @dataclass(frozen=True)
@@ -197,28 +175,28 @@ class Model:
 
 def read_model(source: onnx.ModelProto | Path) -> Model:
     if isinstance(source, onnx.ModelProto):
-        proto, folder, what = source, None, "the model"
+        proto, path, what = source, None, "the model"
     else:
-        proto, folder, what = _parsed(Path(source)), Path(source).absolute().parent.resolve(), str(source)
+        proto, path, what = parsed(Path(source)), Path(source).absolute(), str(source)
     if not proto.graph.output or not proto.opset_import:
         lacking = "opset" if proto.graph.output else "graph with outputs"
         raise FormatError(f"{what} has no {lacking}, so it is no ONNX model or is cut short; {_AGAIN}")
     if not _is_text(proto):
         raise FormatError(f"{what} holds names that are not text, so it is damaged; {_AGAIN}")
     functions = {
-        (f"{_domain(f.domain)}.{f.name}".lstrip("."), f.overload): read_function(f, folder)
+        (f"{_domain(f.domain)}.{f.name}".lstrip("."), f.overload): read_function(f, path)
         for f in proto.functions
     }
-    return Model(_graph(proto.graph, folder), list(proto.graph.input), _opsets(proto.opset_import), functions)
+    return Model(_graph(proto.graph, path), list(proto.graph.input), _opsets(proto.opset_import), functions)
 
 
-def read_function(proto: onnx.FunctionProto, folder: Path | None = None) -> Function:
-    body = Graph(tuple(proto.input), tuple(proto.output), {}, tuple(_node(n, folder) for n in proto.node))
-    defaults = {item.name: _attribute(item, folder) for item in proto.attribute_proto}
+def read_function(proto: onnx.FunctionProto, path: Path | None = None) -> Function:
+    body = Graph(tuple(proto.input), tuple(proto.output), {}, tuple(_node(n, path) for n in proto.node))
+    defaults = {item.name: _attribute(item, path) for item in proto.attribute_proto}
     return Function(body, _opsets(proto.opset_import), {*proto.attribute, *defaults}, defaults)
 
 
-def _parsed(path: Path) -> onnx.ModelProto:
+def parsed(path: Path) -> onnx.ModelProto:
     try:
         return onnx.ModelProto.FromString(path.read_bytes())
     except OSError as error:
@@ -242,34 +220,34 @@ def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {_domain(item.domain): item.version for item in imports}
 
 
-def _graph(proto: onnx.GraphProto, folder: Path | None) -> Graph:
+def _graph(proto: onnx.GraphProto, path: Path | None) -> Graph:
     stored: list[TensorProto | SparseTensorProto] = [*proto.initializer, *proto.sparse_initializer]
-    weights = [Weight(item, folder) for item in stored]
+    weights = [Weight(item, path) for item in stored]
     return Graph(
         tuple(item.name for item in proto.input),
         tuple(item.name for item in proto.output),
         {weight.name: weight for weight in weights},
-        tuple(_node(node, folder) for node in proto.node),
+        tuple(_node(node, path) for node in proto.node),
     )
 
 
-def _node(proto: onnx.NodeProto, folder: Path | None) -> Node:
+def _node(proto: onnx.NodeProto, path: Path | None) -> Node:
     name = proto.name or next(filter(None, proto.output), proto.op_type)
-    attributes = {str(item.name): _attribute(item, folder) for item in proto.attribute}
+    attributes = {str(item.name): _attribute(item, path) for item in proto.attribute}
     inputs, outputs = tuple(proto.input), tuple(proto.output)
     return Node(
         _domain(proto.domain), str(proto.op_type), proto.overload, str(name), inputs, outputs, attributes
     )
 
 
-def _attribute(proto: AttributeProto, folder: Path | None) -> Any:
+def _attribute(proto: AttributeProto, path: Path | None) -> Any:
     def decoded(value: Any) -> Any:
         if isinstance(value, list):
             return [decoded(item) for item in value]
         if isinstance(value, TensorProto | SparseTensorProto):
-            return Weight(value, folder)
+            return Weight(value, path)
         if isinstance(value, onnx.GraphProto):
-            return _graph(value, folder)
+            return _graph(value, path)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
     if proto.ref_attr_name:

@@ -22,9 +22,9 @@ _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 
 
 class Checkpoint:
-    def __init__(self, prefix: Path, folder: Path) -> None:
-        """No file is read from outside `folder`."""
-        self.prefix, self._folder = prefix, folder
+    def __init__(self, prefix: Path, model: Path) -> None:
+        """No file is read from outside the folder of `model`."""
+        self.prefix, self._model = prefix, model
         self._arrays: dict[tuple[str, str], Array] = {}
 
     def read(self, name: str, part: str) -> Array:
@@ -58,7 +58,7 @@ class Checkpoint:
         return from_bytes(data, element_of(entry.dtype)).reshape([dim.size for dim in entry.shape.dim])
 
     def _file(self, suffix: str) -> Path:
-        return inside(self._folder, Path(f"{self.prefix}.{suffix}"))
+        return inside(self._model, Path(f"{self.prefix}.{suffix}"))
 
     @cached_property
     def _entries(self) -> dict[bytes, Any]:

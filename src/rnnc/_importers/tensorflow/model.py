@@ -39,13 +39,11 @@ def read_model(model: Any) -> Model:
         first = text[1] if text else b""
         if data.startswith(b"\x08") or first in (b"saved_model_schema_version", b"meta_graphs"):
             saved = protos.parsed(protos.SavedModel, data, bool(text))
-            return _restorable(
-                _served(saved), Checkpoint(model.parent / "variables" / "variables", model.parent)
-            )
+            return _restorable(_served(saved), Checkpoint(model.parent / "variables" / "variables", model))
         if model.suffix == ".meta" or first == b"meta_info_def":
             return _restorable(
                 protos.parsed(protos.MetaGraphDef, data, bool(text)),
-                Checkpoint(model.with_suffix(""), model.parent),
+                Checkpoint(model.with_suffix(""), model),
             )
         return _frozen(protos.parsed(protos.GraphDef, data, bool(text)))
 

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from rnnc._errors import FormatError, UnsupportedError
+from rnnc._importers.reading import check_packing, unpacked
 from rnnc._ir import limits
 
 VIA_MODULE = "build the torch.nn.Module in Python, load the weights into it, and pass it to rnnc.compile"
@@ -76,33 +77,27 @@ def read_archive(source: Path | torch.export.ExportedProgram) -> Archive:
     if not isinstance(source, Path):
         torch.export.save(source, content)
     with reading(name), zipfile.ZipFile(content) as file:
-        _refuse_inflation(name, file.infolist())
+        if isinstance(source, Path):
+            check_packing(file, source.stat().st_size, name)
         members = {member.partition("/")[2]: member for member in file.namelist()}
         models = [Path(key).stem for key in members if key.startswith("models/") and key.endswith(".json")]
         if len(models) > 1 or (not models and any("aotinductor" in key for key in members)):
             raise FormatError(f"{name} holds {len(models)} graphs; save one program with torch.export.save")
         if not models or f"data/weights/{models[0]}_weights_config.json" not in members:
             raise _pickled(name)
-        program = json.loads(file.read(members[f"models/{models[0]}.json"]))
-        is_big_endian = "byteorder" in members and file.read(members["byteorder"]) != b"little"
+        program = json.loads(unpacked(file, members[f"models/{models[0]}.json"]))
+        is_big_endian = "byteorder" in members and unpacked(file, members["byteorder"]) != b"little"
         if program["schema_version"]["major"] != _SCHEMA or is_big_endian:
             raise FormatError(f"{name} is in a version of the .pt2 format that rnnc lacks; {VIA_MODULE}")
         tensors = {}
         for kind in ("weights", "constants"):
-            table = json.loads(file.read(members[f"data/{kind}/{models[0]}_{kind}_config.json"]))
+            table = json.loads(unpacked(file, members[f"data/{kind}/{models[0]}_{kind}_config.json"]))
             for key, entry in table["config"].items():
                 if entry["use_pickle"]:
                     raise _pickled(name)
-                stored = file.read(members[f"data/{kind}/{entry['path_name']}"])
+                stored = unpacked(file, members[f"data/{kind}/{entry['path_name']}"])
                 tensors[key] = _tensor(key, stored, entry["tensor_meta"])
     return Archive(name, program, tensors)
-
-
-def _refuse_inflation(name: str, members: list[zipfile.ZipInfo]) -> None:
-    """PyTorch stores its members as they are, though a user may have zipped them again."""
-    is_usual = all(x.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for x in members)
-    if not is_usual or sum(x.file_size - 100 * x.compress_size for x in members) > limits.STRETCHED_ELEMENTS:
-        raise FormatError(f"{name} is compressed as no .pt2 file is; copy or export it again")
 
 
 def _pickled(name: str) -> FormatError:
