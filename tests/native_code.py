@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rnnc._backends.cpu import llvm, maths, pool, targets
+from rnnc._backends.cpu import llvm, maths, pool, targets, vectors
 from rnnc._backends.cpu.loader import Library
 
 POINTER, INTEGER = ctypes.c_void_p, ctypes.c_int64
@@ -22,7 +22,7 @@ def load(text, target=None):
 def map_kernel(function, lanes, target):
     """Defines `void map_FUNCTION(float *x, float *y, i64 count)`, for a multiple of `lanes`."""
     vector = f"<{lanes} x float>"
-    return f"""{maths.definition(function, lanes, target)}
+    return f"""{vectors.definition(maths.RECIPES[function], function, "float", lanes, target)}
 define void @map_{function}(ptr %x, ptr %y, i64 %count) {target.attributes} {{
 entry:
   br label %each
@@ -31,7 +31,7 @@ each:
   %from = getelementptr float, ptr %x, i64 %i
   %to = getelementptr float, ptr %y, i64 %i
   %argument = load {vector}, ptr %from, align 4
-  %result = call {vector} @rnnc.{function}.{lanes}({vector} %argument)
+  %result = call {vector} @rnnc.{function}.v{lanes}f32({vector} %argument)
   store {vector} %result, ptr %to, align 4
   %next = add i64 %i, {lanes}
   %more = icmp slt i64 %next, %count

@@ -8,12 +8,15 @@ the points with the largest error (Lawson's iteration).
 
 import math
 
+import mpmath
 import numpy as np
 
 POINTS = 2000
 ROUNDS = 400
 TANH_LIMIT = 8.5  # from these on, the functions are within two units in the last place of 1
 ERF_LIMIT = 3.875
+ERFC_CENTRE = 3.0
+ERFC_LIMIT = 27.5  # from here on, erfc is below the least double
 HALF_LN2 = 0.3467  # a little over, as the reduction rounds
 
 
@@ -62,16 +65,23 @@ def fit_remainder(function, low, high, leading, degree):
     return fit(x, (function(x) - x) / leading(x), np.abs(leading(x) / function(x)), degree)
 
 
-def turns_per_radian(pieces=7, bits=28):
-    """1 / 2 pi in pieces of a few bits each, from Machin's formula in fixed point."""
-    one = 1 << (pieces * bits + 64)
+def turns_per_radian(pieces, bits):
+    """The digits of 1 / 2 pi in base 2^bits."""
+    with mpmath.workprec(pieces * bits + 64):
+        return [int(mpmath.ldexp(0.5 / mpmath.pi, bits * (k + 1))) % (1 << bits) for k in range(pieces)]
 
-    def arc_cotangent(n):
-        return sum((-1) ** k * (one // n ** (2 * k + 1) // (2 * k + 1)) for k in range(one.bit_length()))
 
-    pi = 16 * arc_cotangent(5) - 4 * arc_cotangent(239)
-    ends = range(bits, (pieces + 1) * bits, bits)
-    return [math.ldexp((one << end) // (2 * pi) % (1 << bits), -end) for end in ends]
+def fit_erfc(terms):
+    """For doubles, by Chebyshev interpolation in many digits."""
+
+    def scaled(t):
+        x = ERFC_CENTRE * (1 + t) / (1 - t)
+        return mpmath.erfc(x) * mpmath.exp(x * x) * (x + ERFC_CENTRE)
+
+    with mpmath.workprec(200):
+        end = (ERFC_LIMIT - ERFC_CENTRE) / (ERFC_LIMIT + ERFC_CENTRE)
+        p, error = mpmath.chebyfit(scaled, [-1, end], terms, error=True)
+        return [float(value) for value in reversed(p)], [1.0], float(error / scaled(mpmath.mpf(end)))
 
 
 def show_tuple(name, values):
@@ -97,7 +107,14 @@ def main():
     sine = fit_odd(lambda t: np.sin(2 * np.pi * t), 0.25, 5, constant=2 * np.pi)
     show("SINE", "sin(2 pi t) = t P(t^2)", sine, np.float64)
     print("\n# These add up to 1 / 2 pi")
-    show_tuple("TURNS_PER_RADIAN", turns_per_radian())
+    digits = enumerate(turns_per_radian(7, 28), 1)
+    show_tuple("TURNS_PER_RADIAN", (math.ldexp(digit, -28 * place) for place, digit in digits))
+    print("\n# The digits of 1 / 2 pi in base 2^26, as far as the largest double needs them")
+    show_tuple("TURN_DIGITS", turns_per_radian(45, 26))
+    print(f"\nERFC_CENTRE = {ERFC_CENTRE}\nERFC_LIMIT = {ERFC_LIMIT}")
+    show(
+        "ERFC", "erfc(x) = exp(-x^2) P((x - centre) / (x + centre)) / (x + centre)", fit_erfc(25), np.float64
+    )
 
 
 if __name__ == "__main__":

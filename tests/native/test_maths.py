@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 from native_code import INTEGER, POINTER, load, map_kernel
 
-from rnnc._backends.cpu import llvm, maths, targets
+from rnnc._backends.cpu import llvm, targets
 
-FUNCTIONS = sorted(maths.FUNCTIONS)
 SMALLEST_NORMAL = 2.0**-126
 
 # Each function in float64, and the units in the last place that docs/native.md promises.
@@ -18,6 +17,7 @@ REFERENCES = {
     "atan": (np.arctan, 2.5),
     "cos": (np.cos, 1),
     "erf": (np.vectorize(math.erf), 7.5),
+    "erfc": (np.vectorize(math.erfc), 1),
     "exp": (np.exp, 1.5),
     "expm1": (np.expm1, 2),
     "log": (np.log, 1),
@@ -26,6 +26,7 @@ REFERENCES = {
     "sin": (np.sin, 1),
     "tanh": (np.tanh, 6),
 }
+FUNCTIONS = sorted(REFERENCES)
 
 DRIVER = """
 #include <stdio.h>

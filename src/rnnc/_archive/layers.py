@@ -14,6 +14,7 @@ import numpy as np
 from rnnc._ir.graph import Graph, Op, Value
 from rnnc._library.activations import log_softmax, softmax
 from rnnc._library.convolution import conv, conv_transpose
+from rnnc._library.indexing import cumsum
 from rnnc._library.norms import layer_norm
 from rnnc._library.pooling import pool
 from rnnc._library.recurrent import gru, lstm, rnn
@@ -26,6 +27,7 @@ from rnnc._trace.sizes import Sizes
 LAYERS: Mapping[str, Callable[..., Any]] = {
     "conv": partial(conv, bias=None),
     "conv_transpose": partial(conv_transpose, bias=None),
+    "cumsum": partial(cumsum, axis=0),
     "gru": gru,
     "layer_norm": partial(layer_norm, scale=None, offset=None),
     "log_softmax": log_softmax,

@@ -13,7 +13,7 @@ from rnnc._ir.graph import Guard
 from rnnc._ir.program import Branch, Fixed, Port, Program
 from rnnc._ops import PRIMITIVES
 
-VERSION = 1
+VERSION = 2
 
 RECORDS: dict[str, type] = {
     kind.__name__: kind for kind in (*PRIMITIVES, Branch, Fixed, Guard, Port, Program)

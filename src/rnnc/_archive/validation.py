@@ -14,11 +14,15 @@ from rnnc._ir.extents import expressions
 from rnnc._ir.graph import Graph, Guard, Node
 from rnnc._ir.program import Branch, Port, Program, Tree, leaves
 from rnnc._ir.state import check_state
-from rnnc._ir.types import BOOL, FLOAT, DType, TensorType
+from rnnc._ir.types import BOOL, DType, TensorType
 from rnnc._ops import Measure, Pad
 
-_LARGEST_FLOAT = float(np.finfo(np.float32).max)
-_PORT_TYPES = {"bool", "float32", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
+_PORT_TYPES = {
+    "bool",
+    "float32",
+    "float64",
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+}
 
 
 def validated(program: Program) -> Program:
@@ -89,8 +93,8 @@ def _check_bound(items: Iterable[Any], bound: set[str]) -> None:
 
 
 def _check_fill(value: float | int, dtype: DType) -> None:
-    if dtype == FLOAT:
-        fits = not _LARGEST_FLOAT < abs(value) < math.inf
+    if dtype.is_float:
+        fits = not float(np.finfo(dtype.numpy).max) < abs(value) < math.inf
     else:
         low, high = (0, 1) if dtype == BOOL else (-(2**63), 2**63 - 1)
         fits = low <= value <= high and value == int(value)

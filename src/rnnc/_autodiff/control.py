@@ -24,7 +24,7 @@ from rnnc._trace.tensor import emit_all
 def _cond(tape: Tape, op: ops.Cond, operands: list[Tensor]) -> list[Tensor]:
     """Nothing is saved: the branch that ran runs again."""
     results, given = emit_all(op, *operands), operands[1:]
-    floats = [index for index, y in enumerate(results) if y.dtype == t.FLOAT]
+    floats = [index for index, y in enumerate(results) if y.dtype.is_float]
     active = [index for index, x in enumerate(given) if tape.is_active(x)]
 
     def pullback(cotangents: list[Tensor | None]) -> Terms:
@@ -63,7 +63,10 @@ def _scan(tape: Tape, op: ops.Scan, operands: list[Tensor]) -> list[Tensor]:
     stacks = dict(zip(body.outputs[op.carries :], results[op.carries :]))
 
     def pullback(cotangents: list[Tensor | None]) -> Terms:
-        seeds = [t.zeros(results[i].shape) if g is None else g for i, g in zip(joint.active, cotangents)]
+        seeds = [
+            t.zeros(results[i].shape, results[i].dtype) if g is None else g
+            for i, g in zip(joint.active, cotangents)
+        ]
         given = list(zip(graph.inputs[len(inputs) :], seeds))
         carried = [op.constants + index for index in joint.active if index < op.carries]
         backward = BackwardScan(
@@ -89,7 +92,8 @@ def _scan(tape: Tape, op: ops.Scan, operands: list[Tensor]) -> list[Tensor]:
         ]
 
         totals = {
-            index: Cotangent(operands[index].shape) for index in (*carried, *(item[0] for item in later))
+            index: Cotangent(operands[index].shape, operands[index].dtype)
+            for index in (*carried, *(item[0] for item in later))
         }
         for index, first in zip(carried, backward.run(not op.reverse)):
             totals[index].add(first)
@@ -147,7 +151,7 @@ class _Joint:
 
 
 def _dense(found: dict[Value, Cotangent], x: Tensor) -> Tensor:
-    return found[x.value].dense() if x.value in found else t.zeros(x.shape)
+    return found[x.value].dense() if x.value in found else t.zeros(x.shape, x.dtype)
 
 
 def _active_values(op: ops.Scan, operands: Sequence[bool]) -> set[Value]:
@@ -156,7 +160,7 @@ def _active_values(op: ops.Scan, operands: Sequence[bool]) -> set[Value]:
     while True:
         for node in op.body.nodes:
             if not active.isdisjoint(node.inputs):
-                active.update(value for value in node.outputs if value.type.dtype == t.FLOAT)
+                active.update(value for value in node.outputs if value.type.dtype.is_float)
         fed = {old for old, new in zip(op.groups(op.body.inputs)[1], op.body.outputs) if new in active}
         if fed <= active:
             return active

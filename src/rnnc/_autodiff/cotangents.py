@@ -11,6 +11,7 @@ from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Shape
+from rnnc._ir.types import DType
 from rnnc._ops.rules import replaced
 from rnnc._trace import Tensor
 from rnnc._trace.tensor import emit
@@ -45,8 +46,8 @@ class Piece:
 
 
 class Cotangent:
-    def __init__(self, shape: Shape) -> None:
-        self.shape = shape
+    def __init__(self, shape: Shape, dtype: DType = t.FLOAT) -> None:
+        self.shape, self.dtype = shape, dtype
         self.rows: list[Rows] = []
         self._whole: list[Tensor] = []
         self._pieces: list[Piece] = []
@@ -71,7 +72,7 @@ class Cotangent:
 
     def dense(self) -> Tensor:
         total = self.without_rows()
-        total = t.zeros(self.shape) if total is None else total
+        total = t.zeros(self.shape, self.dtype) if total is None else total
         for rows in self.rows:
             total = emit(ops.Scatter("add"), total, rows.positions, rows.values)
         return total

@@ -20,6 +20,7 @@ _SLOPES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "tanh": lambda x, y: 1 - y * y,
     "sigmoid": lambda x, y: y * (1 - y),
     "erf": lambda x, y: 2 / math.sqrt(math.pi) * t.exp(-x * x),
+    "erfc": lambda x, y: -2 / math.sqrt(math.pi) * t.exp(-x * x),
     "sin": lambda x, y: t.cos(x),
     "cos": lambda x, y: -t.sin(x),
     "atan": lambda x, y: 1 / (1 + x * x),
@@ -52,7 +53,16 @@ def _elementwise(site: Site, op: ops.Elementwise) -> Terms:
         case "select":
             return None, t.where(a, g, 0), t.where(a, 0, g)
         case "floor" | "ceil" | "round":
-            return [t.zeros(g.shape)]
+            return [t.zeros(g.shape, g.dtype)]
+        case "to_float" | "to_double" | "round_half" | "round_bfloat":
+            return [t.cast(g, a.dtype)]
+        case "fmod":
+            return g, scaled(g, -t.trunc(a / b))
+        case "pow":  # at a base or an exponent of 0, the slopes are PyTorch's
+            by_base, by_exponent = b * a ** (b - 1), y * t.log(a)
+            return scaled(g, t.where(b == 0, 0, by_base)), scaled(
+                g, t.where((a == 0) & (b >= 0), 0, by_exponent)
+            )
     return [scaled(g, _SLOPES[op.function](a, y))]
 
 

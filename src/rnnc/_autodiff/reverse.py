@@ -33,7 +33,7 @@ class Differentiator:
         tape, leaves = Tape(inputs, finite, DistinctIds()), {x.value for x in inputs}
 
         def sources(node: Node) -> list[Node | None]:
-            floats = [x.node for x in node.inputs if x.type.dtype == t.FLOAT and x not in leaves]
+            floats = [x.node for x in node.inputs if x.type.dtype.is_float and x not in leaves]
             return [] if stops_gradient(node.op) else floats
 
         new: dict[Value, Tensor] = {}
@@ -44,7 +44,7 @@ class Differentiator:
                 new.update(zip(node.outputs, results))
                 if results[0].value.node is not node:
                     self._replaced.setdefault(node, tuple(y.value for y in results))
-        found = tape.pull([new.get(loss.value, loss)], [t.full(loss.shape, 1.0)])
+        found = tape.pull([new.get(loss.value, loss)], [t.full(loss.shape, 1.0, loss.dtype)])
         return [found.get(x.value) for x in inputs]
 
     def shared(self, graph: Graph) -> Graph:

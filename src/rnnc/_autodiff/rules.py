@@ -71,7 +71,7 @@ def _window(site: Site, op: ops.Window) -> Terms:
             )
         ]
     if isinstance(op.size, int) and op.size <= _MOST_TAPS:
-        total = Cotangent(shape)
+        total = Cotangent(shape, g.dtype)
         for tap in range(op.size):
             total.add(_spaced(g[..., tap], op.axis, tap * op.dilation, op.stride, size))
         return [total]
@@ -104,7 +104,7 @@ def _scattered(g: Tensor, positions: Tensor, axis: int, size: Dim) -> Tensor:
     """Adds up `g`, whose axes from `axis` on are those of `positions`, along a new axis of `size`."""
     end = axis + positions.ndim
     rows = Rows.flattened(positions, t.transpose(g, [*range(axis, end), *range(axis), *range(end, g.ndim)]))
-    total = Cotangent((size, *rows.values.shape[1:]))
+    total = Cotangent((size, *rows.values.shape[1:]), g.dtype)
     total.add(rows)
     return t.moveaxis(total.dense(), 0, axis)
 
@@ -125,7 +125,7 @@ def _scatter(site: Site, op: ops.Scatter) -> Terms:
         turns = t.arange(positions.shape[0])
         is_last = picked(combined("set", t.zeros(x.shape[:1], t.INT), turns)) == turns
         is_last = t.expand_dims(is_last, *range(1, x.ndim))
-        return combined("set", g, t.zeros(updates.shape)), None, t.where(is_last, picked(g), 0)
+        return combined("set", g, t.zeros(updates.shape, g.dtype)), None, t.where(is_last, picked(g), 0)
     if op.combine == "mul":
         product = combined("mul", _one_for_zero(x), _one_for_zero(updates))
         zeros = combined("add", t.cast(x == 0, t.FLOAT), t.cast(updates == 0, t.FLOAT))

@@ -78,7 +78,7 @@ class BackwardScan:
             sums = [so_far + term for so_far, term in zip(state[count:], results[count:])]
             return [*results[:count], *sums], results[len(state) :]
 
-        first = [*self._carries.values(), *(t.zeros(value.type.shape) for value in totals)]
+        first = [*self._carries.values(), *(t.zeros(value.type.shape, value.type.dtype) for value in totals)]
         last, stacks = t.scan(
             step, first, list(self._sequences.values()), length=self._length, reverse=reverse
         )

@@ -75,8 +75,8 @@ class Tape:
     def is_finite(self, x: Tensor) -> bool:
         """Whether it is known to hold only weights and plain numbers."""
         node = x.value.node
-        if x.value in self._finite or x.dtype != t.FLOAT or node is None:
-            return x.value in self._finite or x.dtype != t.FLOAT
+        if x.value in self._finite or not x.dtype.is_float or node is None:
+            return x.value in self._finite or not x.dtype.is_float
         if isinstance(node.op, ops.Constant):
             return bool((abs(node.op.array) < float("inf")).all())
         return _only_copies(node.op) and all(self.is_finite(Tensor(value)) for value in node.inputs)
@@ -102,7 +102,7 @@ class Tape:
     def apply(self, node: Node, operands: list[Tensor]) -> list[Tensor]:
         op = node.op
         with t.layer(node.source):
-            gives_floats = any(value.type.dtype == t.FLOAT for value in node.outputs)
+            gives_floats = any(value.type.dtype.is_float for value in node.outputs)
             if stops_gradient(op) or not gives_floats or not any(map(self.is_active, operands)):
                 return emit_all(op, *operands)
             if self._shortcut and (results := self._shortcut(self, op, operands)) is not None:
@@ -133,7 +133,7 @@ class Tape:
         def add(values: Sequence[Tensor], terms: Terms) -> None:
             for x, term in zip(values, terms, strict=True):
                 if term is not None and self.is_active(x):
-                    found.setdefault(x.value, Cotangent(x.shape)).add(term)
+                    found.setdefault(x.value, Cotangent(x.shape, x.dtype)).add(term)
 
         add(outputs, seeds)
         for operands, results, pullback, source in reversed(self._entries):

@@ -10,7 +10,7 @@ import numpy as np
 from rnnc._batching.facts import UNKNOWN, Cell, Runs
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Expr
-from rnnc._ir.types import BOOL, FLOAT, INT, DType
+from rnnc._ir.types import BOOL, INT, DType
 from rnnc._ops import FUNCTIONS
 
 _ON_SIZES: dict[str, Callable[..., Dim]] = {
@@ -37,7 +37,7 @@ def apply(runs: Runs, function: str, dtype: DType, cells: Sequence[Cell], in_pad
         return runs.known(constant(result.item()), may_be_nan)
     if (value := _formula(runs, function, dtype, values)) is not None:
         return runs.known(value)
-    if (dtype != FLOAT or in_padding) and (cell := _shortcut(runs, function, dtype, cells)) is not None:
+    if (not dtype.is_float or in_padding) and (cell := _shortcut(runs, function, dtype, cells)) is not None:
         return replace(cell, may_be_nan=cell.may_be_nan or may_be_nan)
     is_same = all(cell.is_same for cell in cells)
     if is_same and (function, dtype) == ("to_int", BOOL):
@@ -70,7 +70,7 @@ def _formula(runs: Runs, function: str, dtype: DType, values: Sequence[Dim | flo
     sizes = [value for value in values if isinstance(value, Dim)]
     if len(sizes) < len(values):
         return None
-    if function in ("to_int", "to_float"):
+    if function in ("to_int", "to_float", "to_double"):
         return sizes[0]
     if function in ("lt", "le", "eq", "ne"):
         return _compared(runs, function, *sizes)
@@ -108,5 +108,5 @@ def _shortcut(runs: Runs, function: str, dtype: DType, cells: Sequence[Cell]) ->
             or (rule in (("div", 0), ("sub", -math.inf)) and is_first)
         )
         if settles and own.value is not None:
-            return runs.known(own.value, may_be_nan=dtype == FLOAT)
+            return runs.known(own.value, may_be_nan=dtype.is_float)
     return None

@@ -11,7 +11,6 @@ from rnnc._batching.facts import ROW, SAME, UNKNOWN, Cell, Fact, Parts, Runs, gr
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Shape
 from rnnc._ir.graph import Node
-from rnnc._ir.types import FLOAT
 
 _INSPECTED = 1 << 16  # elements; a larger constant is weights, of which nothing need be known
 
@@ -194,7 +193,7 @@ def _folded(use: Use, cell: Cell, count: Dim) -> Cell:
     if function != "add" or not isinstance(value, Dim):
         return unknown
     if not runs.stand_ins(value):
-        is_exact = use.node.input_types[0].dtype != FLOAT or value in (0, 1)
+        is_exact = not use.node.input_types[0].dtype.is_float or value in (0, 1)
         return runs.known(value * count, cell.may_be_nan) if is_exact else unknown
     counts_truths = cell.is_same and runs.is_within(value, 0, 1)
     return runs.known(runs.between(0, count)) if counts_truths else unknown

@@ -14,7 +14,7 @@ from typing import ClassVar
 import numpy as np
 
 from rnnc import _trace as t
-from rnnc._ir.types import Array
+from rnnc._ir.types import Array, DType
 from rnnc._ops import Constant
 from rnnc._trace import Tensor
 from rnnc._trace.tensor import emit
@@ -52,10 +52,12 @@ def are_kept_apart() -> bool:
 
 
 def as_weight(array: Array, origin: Hashable, name: str, is_trainable: bool = True) -> Tensor:
-    """What an importer calls, in place of `as_tensor`, for an array that the model has learned."""
+    """What an importer calls, in place of `typed_constant`, for an array that the model has learned."""
     if not _keeping.get() or array.dtype.kind != "f" or not array.size or _STATISTICS.search(name):
-        return t.as_tensor(array)
-    return emit(NamedWeight(array.astype(np.float32, copy=False), origin, name, is_trainable))
+        return t.typed_constant(array)
+    return emit(
+        NamedWeight(array.astype(DType.of(array.dtype).numpy, copy=False), origin, name, is_trainable)
+    )
 
 
 def looks_learned(array: Array) -> bool:

@@ -15,7 +15,7 @@ from rnnc._ir.types import Array
 @dataclass(frozen=True)
 class Port:
     name: str
-    dtype: str  # the NumPy type that callers see, such as "uint8"; every float is "float32"
+    dtype: str  # the NumPy type that callers see, such as "uint8"; half floats are "float32"
     squeezed: tuple[int, ...] | None = None  # axes of an output that callers do not see where their size is 1
 
 

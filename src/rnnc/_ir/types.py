@@ -21,11 +21,16 @@ def stored_elements(array: Array) -> Array:
 
 
 class DType(Enum):
-    """The three element types inside a graph. Other widths are converted at the engine's edge."""
+    """The element types inside a graph. Other widths are converted at the engine's edge."""
 
     BOOL = "bool"
     INT = "int64"
     FLOAT = "float32"
+    DOUBLE = "float64"
+
+    @property
+    def is_float(self) -> bool:
+        return self in FLOATS
 
     @property
     def numpy(self) -> np.dtype[Any]:
@@ -34,10 +39,12 @@ class DType(Enum):
     @staticmethod
     def of(dtype: DTypeLike) -> DType:
         """The type that holds values of a NumPy type; a KeyError for text, objects and complex numbers."""
-        return {"b": BOOL, "i": INT, "u": INT, "f": FLOAT}[np.dtype(dtype).kind]
+        dtype = np.dtype(dtype)
+        return {"b": BOOL, "i": INT, "u": INT, "f": DOUBLE if dtype.itemsize > 4 else FLOAT}[dtype.kind]
 
 
-BOOL, INT, FLOAT = DType.BOOL, DType.INT, DType.FLOAT
+BOOL, INT, FLOAT, DOUBLE = DType.BOOL, DType.INT, DType.FLOAT, DType.DOUBLE
+FLOATS = (FLOAT, DOUBLE)
 
 
 @dataclass(frozen=True, slots=True)

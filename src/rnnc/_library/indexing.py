@@ -167,13 +167,19 @@ def cumsum(
 ) -> Tensor:
     """Running sums; with `function="mul"`, running products."""
     steps = t.moveaxis(t.cast(x, t.INT) if x.dtype == t.BOOL else x, axis, 0)
+    attributes = {"function": function, "exclusive": exclusive, "reverse": reverse}
+    return t.moveaxis(t.composite("cumsum", _running, {"x": steps}, **attributes)[0], 0, axis)
+
+
+def _running(x: Tensor, function: str, exclusive: bool, reverse: bool) -> list[Tensor]:
+    """Along axis 0. The total of floats is kept in float64, so that rounding does not build up."""
 
     def step(totals: list[Tensor], items: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         total = apply(function, totals[0], items[0])
-        return [total], totals if exclusive else [total]
+        return [total], [t.cast(totals[0] if exclusive else total, x.dtype)]
 
-    start = t.full(steps.shape[1:], {"add": 0, "mul": 1}[function], steps.dtype)
-    return t.moveaxis(t.scan(step, [start], [steps], reverse=reverse)[1][0], 0, axis)
+    start = t.full(x.shape[1:], {"add": 0, "mul": 1}[function], t.DOUBLE if x.dtype.is_float else x.dtype)
+    return t.scan(step, [start], [x], reverse=reverse)[1]
 
 
 def pad(x: Tensor, widths: Sequence[tuple[Dim, Dim]], mode: str = "constant", value: Operand = 0) -> Tensor:
@@ -310,7 +316,7 @@ def _position_of(function: str, x: Tensor, axis: int, keepdims: bool, last: bool
     axis, x = t.axis_of(axis, x.ndim), t.cast(x, t.INT) if x.dtype == t.BOOL else x
     t.require_at_least(x.shape[axis], 1, f"an empty axis has no {function}imum")
     hit = x == t.reduce(function, x, axis, keepdims=True)
-    hit = hit | (x != x) if x.dtype == t.FLOAT else hit
+    hit = hit | (x != x) if x.dtype.is_float else hit
     positions = t.where(hit, _counting(x.shape, axis), 0 if last else x.shape[axis] - 1)
     return t.reduce("max" if last else "min", positions, axis, keepdims)
 
@@ -320,7 +326,7 @@ def _sorting_order(keys: Tensor, descending: bool) -> Tensor:
     own, other = t.expand_dims(keys, -1), t.expand_dims(keys, -2)
     high, low = (other, own) if descending else (own, other)
     beats, ties = high > low, high == low
-    if keys.dtype == t.FLOAT:
+    if keys.dtype.is_float:
         beats, ties = beats | ((high != high) & (low == low)), ties | ((high != high) & (low != low))
     places = t.arange(keys.shape[-1])
     ranks = t.sum(beats | (ties & (places < t.expand_dims(places, 1))), -1)
@@ -329,7 +335,7 @@ def _sorting_order(keys: Tensor, descending: bool) -> Tensor:
 
 def _select_in_rounds(keys: Tensor, k: Dim, largest: bool) -> Tensor:
     """Along the last axis: `k` times, the best element not yet taken."""
-    size, far = keys.shape[-1], np.inf if keys.dtype == t.FLOAT else 2**63 - 1
+    size, far = keys.shape[-1], np.inf if keys.dtype.is_float else 2**63 - 1
     places, number = t.arange(size), keys == keys
 
     def step(state: list[Tensor], items: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

@@ -63,7 +63,7 @@ def _pool(
         return t.reduce(function, sliding_windows(padded, kernel, strides, dilations), range(-len(kernel), 0))
 
     if kind == "max":
-        return [fold("max", t.pad(x, widths, -math.inf if x.dtype == t.FLOAT else -(2**63)))]
+        return [fold("max", t.pad(x, widths, -math.inf if x.dtype.is_float else -(2**63)))]
     total = fold("add", t.pad(x, widths))
     if kind == "sum":
         return [total]

@@ -26,8 +26,8 @@ _TINY = 1e-30  # the scale of a row of zeros
 def _contract(s: Scheduler, node: Node, op: ops.Contract) -> list[Formula]:
     (a, b), (y,) = node.inputs, node.outputs
     if 0 in a.type.shape:
-        return [Literal(0.0, FLOAT)]
-    left, total = s.stored(a), Total(FLOAT)
+        return [Literal(0.0, y.type.dtype)]
+    left, total = s.stored(a), Total(y.type.dtype)
     result: Formula = total
     if b.node is None or not isinstance(b.node.op, ops.Constant):
         product = _product_of_variables(s, op, _in_slabs(s, op, left, y.type.shape[-1]), b)
@@ -35,7 +35,7 @@ def _contract(s: Scheduler, node: Node, op: ops.Contract) -> list[Formula]:
         product, row_scales, column_scales = _integer_product(s, op, left, b.node.op)
         result = _times(_times(total, row_scales.insert(y.type.rank - 1, y.type.shape[-1:])), column_scales)
     else:
-        stored = stored_type(op, s.context.machine)
+        stored = stored_type(node, s.context.machine)
         key = (b.node.op, op.batch, stored)
         if key not in s.context.constants:
             s.context.constants[key] = pack(b.node.op.array, op.batch, s.context.machine, stored)
@@ -64,7 +64,9 @@ def _in_slabs(s: Scheduler, op: ops.Contract, left: View, columns: Dim) -> View:
         return left
     width = next(size for size in _SLABS if rows % size == 0)
     split = reshaped(left, replaced(left.shape, axis, rows // width, width))
-    slabs = View.fresh(FLOAT, split.shape, [*range(axis + 1), *range(axis + 2, rank + 1), axis + 1])
+    slabs = View.fresh(
+        left.memory.dtype, split.shape, [*range(axis + 1), *range(axis + 2, rank + 1), axis + 1]
+    )
     s.block.store(slabs, Read(split), s.source)
     return slabs
 
@@ -91,13 +93,15 @@ def weight_bytes(node: Node, machine: Machine) -> int:
     """What a product's right operand takes up, as the kernel reads it. 0 for any other node."""
     if not isinstance(node.op, ops.Contract):
         return 0
-    return nominal(node.inputs[1].type.size) * stored_type(node.op, machine).numpy.itemsize
+    return nominal(node.inputs[1].type.size) * stored_type(node, machine).numpy.itemsize
 
 
-def stored_type(op: ops.Contract, machine: Machine) -> Element:
+def stored_type(node: Node, machine: Machine) -> Element:
+    op = node.op
+    assert isinstance(op, ops.Contract)
     if op.precision == "int8":
         return Narrow.INT8
-    return Narrow.HALF if op.precision == "float16" and machine.loads_halves else FLOAT
+    return Narrow.HALF if op.precision == "float16" and machine.loads_halves else node.inputs[1].type.dtype
 
 
 def _integer_product(

@@ -1,6 +1,9 @@
 """What the kernel generators need to know of a processor."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from rnnc._ir.types import DOUBLE
+from rnnc._loops.narrow import Element
 
 CACHE_LINE = 64  # bytes
 
@@ -14,6 +17,10 @@ class Machine:
     loads_halves: bool = True  # whether one instruction widens float16
     dot_depth: int = 2  # integer products that one instruction sums into each lane
     dot_offset: int = 0  # added to each code of an activation, where that instruction takes them unsigned
+
+    def holding(self, element: Element) -> "Machine":
+        """With `lanes` for products of such weights: a vector holds half as many doubles."""
+        return replace(self, lanes=self.lanes // 2) if element == DOUBLE else self
 
     @property
     def accumulators(self) -> int:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from rnnc._ir.types import FLOAT, Array
+from rnnc._ir.types import Array
 from rnnc._loops.formulas import Read
 from rnnc._loops.fusion import Block
 from rnnc._loops.machine import Machine
@@ -22,7 +22,7 @@ def pack(matrix: Array, batch: int, machine: Machine, stored: Element) -> View:
     *leading, depth, columns = matrix.shape
     group = machine.dot_depth if stored == Narrow.INT8 else 1
     offset = machine.dot_offset if stored == Narrow.INT8 else 0
-    width, first = _panel_width(columns, machine), int(offset != 0)
+    width, first = _panel_width(columns, machine.holding(stored)), int(offset != 0)
     panels, steps = math.ceil(columns / width), math.ceil(depth / group)
     shape = (*leading[:batch], panels, *leading[batch:], first + steps, width * group)
 
@@ -42,9 +42,10 @@ def pack(matrix: Array, batch: int, machine: Machine, stored: Element) -> View:
 def pack_at_run_time(block: Block, matrix: View, batch: int, machine: Machine, source: str) -> View:
     """The layout of `pack`, for floats. Lanes past the last column hold anything, and are never stored."""
     *leading, columns = matrix.shape
-    axis, width = len(leading), _panel_width(nominal(columns), machine)
+    dtype = matrix.memory.dtype
+    axis, width = len(leading), _panel_width(nominal(columns), machine.holding(dtype))
     packed = View.fresh(
-        FLOAT, (*leading[:batch], math.ceil(nominal(columns) / width), *leading[batch:], width)
+        dtype, (*leading[:batch], math.ceil(nominal(columns) / width), *leading[batch:], width)
     )
     by_column = packed.transpose([*range(batch), *range(batch + 1, axis + 1), batch, axis + 1])
     whole, rest = divmod(nominal(columns), width)

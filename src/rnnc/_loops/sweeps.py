@@ -72,7 +72,7 @@ class Sweep:
 
 def find_sweep(op: ops.Scan, machine: Machine) -> Sweep | None:
     products = [node for node in op.body.walk() if isinstance(node.op, ops.Contract)]
-    if len(products) != 1 or op.early_exit:
+    if len(products) != 1 or op.early_exit or products[0].outputs[0].type.dtype != FLOAT:
         return None
     (node,), carries = products, op.groups(op.body.inputs)[1]
     state, matrix = node.inputs
@@ -90,7 +90,7 @@ def find_sweep(op: ops.Scan, machine: Machine) -> Sweep | None:
     block = max(machine.lanes, _LEAST_UNITS) * math.ceil(2 / gates)
     if units < _LEAST_BLOCKS * block or not np.isfinite(weights.array).all():  # weights also meet zeros
         return None
-    stored = stored_type(node.op, machine)
+    stored = stored_type(node, machine)
     is_small = nominal(product_cycles(columns, units, columns, machine)) < 2 * CYCLES_PER_THREAD
     is_far = size >= machine.far_bytes
     # On nearer weights, two rows gain only where a vector is a whole cache line, and the L1 holds few.

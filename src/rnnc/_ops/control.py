@@ -10,7 +10,7 @@ from rnnc._errors import InputError
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Expr
 from rnnc._ir.graph import Evaluator, Graph, Guard, Op
-from rnnc._ir.types import BOOL, FLOAT, INT, Array, TensorType
+from rnnc._ir.types import BOOL, INT, Array, TensorType
 from rnnc._ops.rules import expect, not_negative
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ class Scan(Op):
             evaluator.sizes[str(self.chunk)] = length
             sequences = evaluator.run(self.prologue, [*constants, *sequences])
         stacks = [
-            np.zeros((length, *evaluator.shape(y.shape)), np.float64 if y.dtype == FLOAT else y.dtype.numpy)
+            np.zeros((length, *evaluator.shape(y.shape)), np.float64 if y.dtype.is_float else y.dtype.numpy)
             for y in self.body.output_types[self.carries :]
         ]
         for step in reversed(range(length)) if self.reverse else range(length):

@@ -7,16 +7,12 @@ from typing import Literal
 import numpy as np
 
 from rnnc._ir.graph import AxisMap, Evaluator, Op
-from rnnc._ir.types import FLOAT, INT, Array, DType, TensorType
+from rnnc._ir.types import INT, Array, DType, TensorType
 from rnnc._ops.elementwise import FUNCTIONS
 from rnnc._ops.rules import expect
 
-_NEUTRAL: dict[str, dict[DType, float | int]] = {
-    "add": {FLOAT: 0.0, INT: 0},
-    "mul": {FLOAT: 1.0, INT: 1},
-    "max": {FLOAT: -math.inf, INT: -(2**63)},
-    "min": {FLOAT: math.inf, INT: 2**63 - 1},
-}
+# For floats, and for integers.
+_NEUTRAL = {"add": (0.0, 0), "mul": (1.0, 1), "max": (-math.inf, -(2**63)), "min": (math.inf, 2**63 - 1)}
 
 
 @dataclass(frozen=True)
@@ -25,11 +21,11 @@ class Reduce(Op):
     axes: tuple[int, ...]  # ascending; the result lacks them
 
     def neutral(self, dtype: DType) -> float | int:
-        return _NEUTRAL[self.function][dtype]
+        return _NEUTRAL[self.function][dtype == INT]
 
     def infer(self, *operands: TensorType) -> tuple[TensorType]:
         (x,) = operands
-        expect(x.dtype in _NEUTRAL.get(self.function, ()), self, x)
+        expect(self.function in _NEUTRAL and x.dtype in FUNCTIONS[self.function].accepts, self, x)
         expect(list(self.axes) == [axis for axis in range(x.rank) if axis in self.axes], self, x)
         return (x.with_shape(tuple(size for axis, size in enumerate(x.shape) if axis not in self.axes)),)
 
@@ -58,7 +54,7 @@ class Contract(Op):
 
     def infer(self, *operands: TensorType) -> tuple[TensorType]:
         a, b = operands
-        expect(a.dtype == b.dtype == FLOAT and self.batch >= 0 and self.depth >= 1, self, a, b)
+        expect(a.dtype == b.dtype and a.dtype.is_float and self.batch >= 0 and self.depth >= 1, self, a, b)
         expect(a.rank >= self.batch + self.depth == b.rank - 1, self, a, b)
         expect(a.shape[: self.batch] + a.shape[-self.depth :] == b.shape[:-1], self, a, b)
         return (a.with_shape(a.shape[: -self.depth] + b.shape[-1:]),)

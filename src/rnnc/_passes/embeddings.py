@@ -54,4 +54,4 @@ def _fold(rewriter: Rewriter, node: Node, operands: list[Tensor]) -> Tensor | No
         return None
     if len(table) * weights.shape[1] > max(_SMALL_TABLE, min(4 * table.size, _MEDIUM_TABLE), 2 * table.size):
         return None
-    return emit(ops.Take(0), t.as_tensor(table @ weights), found[1])
+    return emit(ops.Take(0), t.typed_constant(table @ weights), found[1])

@@ -31,7 +31,7 @@ def merge_sibling_products(graph: Graph) -> Graph:
         if len(siblings) < 2:
             return None
         (wide,) = rewriter.emit(
-            node.op, [operands[0], t.as_tensor(np.concatenate(list(siblings.values()), -1))]
+            node.op, [operands[0], t.typed_constant(np.concatenate(list(siblings.values()), -1))]
         )
         merged.update(zip(siblings, t.split(wide, [matrix.shape[-1] for matrix in siblings.values()])))
         return merged.pop(node)

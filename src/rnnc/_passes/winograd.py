@@ -29,6 +29,8 @@ def _suits(node: Node) -> bool:
     """Whether this is a product over 3x3 windows, a step apart, of enough channels."""
     if node.op != ops.Contract(1, 3) or node.inputs[0].type.rank != 7:
         return False
+    if node.inputs[0].type.dtype != t.FLOAT:
+        return False
     groups, *kernel, channels, outputs = node.inputs[1].type.shape
     wide = dims.at_least(dims.minimum(channels, outputs), _LEAST_CHANNELS)
     # A last tile is mostly wasted on an image that is known to be thin.

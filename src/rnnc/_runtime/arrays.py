@@ -11,7 +11,7 @@ from numpy import ndarray  # a lookup in NumPy's module is slow enough to show i
 from rnnc._errors import InputError
 from rnnc._importers.options import is_count
 from rnnc._ir.program import Port
-from rnnc._ir.types import BOOL, FLOAT, INT, Array, DType
+from rnnc._ir.types import BOOL, INT, Array, DType
 from rnnc._runtime import memory
 
 _READABLE = 0x101  # NumPy's flags for C-contiguous and aligned
@@ -78,7 +78,7 @@ def _converted(array: Array, was_typed: bool, port: Port) -> Array:
             raise _too_coarse(port, array.dtype.name)
         array = array.astype(np.float32)
     kind = array.dtype.kind
-    if wanted == FLOAT:
+    if wanted.is_float:
         # Python's 1 is as good as its 1.0, but an array of integers is ids, pixels or unscaled sound.
         fits = kind == "f" or (kind in "iu" and not was_typed)
     else:
@@ -89,13 +89,13 @@ def _converted(array: Array, was_typed: bool, port: Port) -> Array:
             f"input {port.name!r} holds {found}, but the model takes {port.dtype}; "
             "check the order of the arguments, or convert it"
         )
-    if wanted != FLOAT:
+    if not wanted.is_float:
         _check_exact(array, port)
     try:
         with np.errstate(all="ignore", over="raise"):
             array = np.asarray(array, wanted.numpy, order="C")
     except FloatingPointError:
-        raise InputError(f"input {port.name!r} holds a number too large for float32; scale it") from None
+        raise InputError(f"input {port.name!r} holds a number too large for {port.dtype}; scale it") from None
     return array if array.flags.aligned else array.copy()
 
 

@@ -223,7 +223,7 @@ class Step:
         if not kept:
             return flow.chunk
         axis = self.plain_axis(flow)
-        filled = missing if flow.chunk.dtype == t.FLOAT or math.isfinite(missing) else 0
+        filled = missing if flow.chunk.dtype.is_float or math.isfinite(missing) else 0
         initial = t.full(replaced(flow.chunk.shape, axis, kept), filled, flow.chunk.dtype)
         if flow.head is not None:
             is_enough = dims.at_least(flow.head.shape[axis], kept)

@@ -280,7 +280,7 @@ class _Walk:
         else:
             kind, size = attributes.pop("kind"), attributes["kernel"][index]
             skips_padding = kind == "average" and not attributes["count_padding"] and padding[index] != (0, 0)
-            if skips_padding or attributes["ceil_mode"] or flow.chunk.dtype != t.FLOAT:
+            if skips_padding or attributes["ceil_mode"] or not flow.chunk.dtype.is_float:
                 return None
             fill, function = -math.inf if kind == "max" else 0.0, partial(pool, kind, **attributes)
         before, after = padding[index]

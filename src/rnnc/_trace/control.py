@@ -6,11 +6,11 @@ from typing import Any, TypeAlias
 from rnnc._errors import UnsupportedError
 from rnnc._ir.dims import Dim, Expr
 from rnnc._ir.graph import Graph, IllTypedError
-from rnnc._ir.types import BOOL, INT, TensorType
+from rnnc._ir.types import BOOL, DOUBLE, FLOAT, FLOATS, INT, TensorType
 from rnnc._ops import Composite, Cond, Measure, Scan
 from rnnc._trace.builder import Builder, current
 from rnnc._trace.shaping import reshape
-from rnnc._trace.tensor import Operand, Tensor, as_tensor, emit_all, with_shape
+from rnnc._trace.tensor import Operand, Tensor, as_tensor, cast, emit_all, promote, with_shape
 
 Step: TypeAlias = Callable[[list[Tensor], list[Tensor]], tuple[Sequence[Operand], Sequence[Operand]]]
 
@@ -92,6 +92,26 @@ def composite(
 
     graph = closed_graph(call, [x.type for x in given.values()])
     return emit_all(Composite(name, tuple(given), tuple(attributes.items()), graph), *given.values())
+
+
+def in_double(function: Callable[..., Tensor], *operands: Operand) -> Tensor:
+    """`function` of the operands, worked out in float64 and rounded to their own float type at the end.
+
+    It is a named node, so that a target with no float64 can tell it from a model's own doubles.
+    """
+    tensors = promote(*operands, among=FLOATS)
+    if tensors[0].dtype == DOUBLE:
+        return function(*tensors)
+
+    def body(**named: Tensor) -> list[Tensor]:
+        return [cast(function(*(cast(x, DOUBLE) for x in named.values())), FLOAT)]
+
+    named = {f"x{index}": x for index, x in enumerate(tensors)}
+    return (
+        body(**named)[0]
+        if all(x.known is not None for x in tensors)
+        else composite("in_double", body, named)[0]
+    )
 
 
 def measure(count: Tensor, limit: Dim, name: str, low: int = 0) -> Dim:

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
 from rnnc._ir.types import FLOAT, INT
 from rnnc._trace.tensor import (
     Operand,
@@ -16,6 +14,8 @@ from rnnc._trace.tensor import (
     promote,
 )
 
+_MOST_FACTORS = 4  # a power of more would gather too much rounding as a product
+
 
 def _unary(function: str) -> Callable[[Operand], Tensor]:
     def call(x: Operand) -> Tensor:
@@ -26,8 +26,14 @@ def _unary(function: str) -> Callable[[Operand], Tensor]:
 
 
 sqrt, exp, expm1, log, log1p = map(_unary, ["sqrt", "exp", "expm1", "log", "log1p"])
-tanh, sigmoid, erf, sin, cos, atan = map(_unary, ["tanh", "sigmoid", "erf", "sin", "cos", "atan"])
+tanh, sigmoid, erf, erfc = map(_unary, ["tanh", "sigmoid", "erf", "erfc"])
+sin, cos, atan = map(_unary, ["sin", "cos", "atan"])
 floor, ceil, round = map(_unary, ["floor", "ceil", "round"])
+
+
+def rounded_to(x: Tensor, name: str) -> Tensor:
+    """The float32 tensor that holds what a cast to "float16" or "bfloat16" gives."""
+    return apply({"float16": "round_half", "bfloat16": "round_bfloat"}[name], cast(x, FLOAT))
 
 
 def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
@@ -56,7 +62,7 @@ def sign(x: Tensor) -> Tensor:
 
 
 def trunc(x: Tensor) -> Tensor:
-    return where(x < 0, ceil(x), floor(x)) if x.dtype == FLOAT else x
+    return where(x < 0, ceil(x), floor(x)) if x.dtype.is_float else x
 
 
 def trunc_divide(a: Operand, b: Operand) -> Tensor:
@@ -67,20 +73,23 @@ def trunc_divide(a: Operand, b: Operand) -> Tensor:
 def fmod(a: Operand, b: Operand) -> Tensor:
     """The remainder with the sign of `a`."""
     a, b = promote(a, b)
+    if a.dtype.is_float:
+        return apply("fmod", a, b)
     quotient = trunc_divide(a, b)
     return where(quotient == 0, a, a - quotient * b)
 
 
 def remainder(a: Operand, b: Operand) -> Tensor:
     """The remainder with the sign of `b`, as Python's %."""
+    a, b = promote(a, b)
     rest = fmod(a, b)
-    return where((rest != 0) & ((rest < 0) != (as_tensor(b) < 0)), rest + b, rest)
+    return where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
 
 
 def floor_divide(a: Operand, b: Operand) -> Tensor:
     a, b = promote(a, b)
     quotient = apply("div", a - remainder(a, b), b)
-    return where(b == 0, a / b, round(quotient)) if a.dtype == FLOAT else quotient
+    return where(b == 0, a / b, round(quotient)) if a.dtype.is_float else quotient
 
 
 def power(base: Operand, exponent: Operand) -> Tensor:
@@ -89,16 +98,13 @@ def power(base: Operand, exponent: Operand) -> Tensor:
     known = y.known
     if known is not None and known.size and (known == known.flat[0]).all():
         n = float(known.flat[0])
-        if abs(n) <= 64 and (2 * n).is_integer() and (n >= 0 or x.dtype == FLOAT):
+        is_short = abs(n) <= _MOST_FACTORS and (2 * n).is_integer() and x.known is None
+        if is_short if x.dtype.is_float else 0 <= n <= 64:
             result = _repeated_product(x, int(abs(n)))
             if not n.is_integer():
                 result = sqrt(x) if abs(n) < 1 else result * sqrt(x)
             return broadcast_to(1 / result if n < 0 else result, shape)
-    if x.dtype == INT:
-        return _integer_power(x, y)
-    magnitude = where((y == 0) | (abs(x) == 1), 1.0, exp(y * log(abs(x))))
-    signed = where(floor(y * 0.5) * 2 == y, magnitude, where(floor(y) == y, -magnitude, np.nan))
-    return where(x < 0, signed, magnitude)
+    return _integer_power(x, y) if x.dtype == INT else apply("pow", x, y)
 
 
 def _repeated_product(x: Tensor, count: int) -> Tensor:

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from rnnc._ir import dims
 from rnnc._ir.graph import IllTypedError
-from rnnc._ir.types import BOOL, FLOAT, INT
+from rnnc._ir.types import BOOL, INT
 from rnnc._ops import Contract, Reduce
 from rnnc._trace.shaping import axis_of, expand_dims, reshape, squeeze
 from rnnc._trace.tensor import (
@@ -15,6 +15,7 @@ from rnnc._trace.tensor import (
     broadcast_to,
     cast,
     emit,
+    floating,
     promote,
     with_shape,
 )
@@ -51,7 +52,7 @@ def min(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 def mean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return sum(cast(x, FLOAT), axis, keepdims) / dims.product(x.shape[a] for a in axes_of(axis, x.ndim))
+    return sum(floating(x), axis, keepdims) / dims.product(x.shape[a] for a in axes_of(axis, x.ndim))
 
 
 def contract(a: Tensor, b: Tensor, batch: int = 0, depth: int = 1) -> Tensor:
@@ -59,8 +60,8 @@ def contract(a: Tensor, b: Tensor, batch: int = 0, depth: int = 1) -> Tensor:
     rows = a.ndim - batch - depth
     shared = [*b.shape[:batch], *[None] * rows, *b.shape[batch:-1]]
     a = with_shape(a, shared, f"shape {list(a.shape)} is multiplied by a matrix of shape {list(b.shape)}")
-    if a.dtype == b.dtype == FLOAT:
-        return emit(Contract(batch, depth), a, b)
+    if a.dtype.is_float and b.dtype.is_float:
+        return emit(Contract(batch, depth), *promote(a, b))
     return sum(expand_dims(a, -1) * expand_dims(b, *range(batch, batch + rows)), range(-1 - depth, -1))
 
 

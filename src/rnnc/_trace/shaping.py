@@ -132,7 +132,7 @@ def concatenate(parts: Sequence[Operand], axis: int = 0) -> Tensor:
 
 
 def stack(parts: Sequence[Operand], axis: int = 0) -> Tensor:
-    return concatenate([expand_dims(as_tensor(x), axis) for x in parts], axis)
+    return concatenate([expand_dims(x, axis) for x in promote(*parts)], axis)
 
 
 def pad(x: Tensor, widths: Sequence[tuple[Dim, Dim]], value: float | int = 0) -> Tensor:

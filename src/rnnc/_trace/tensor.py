@@ -11,7 +11,7 @@ from rnnc._errors import UnsupportedError
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Expr, Shape
 from rnnc._ir.graph import Guard, IllTypedError, Op, Value
-from rnnc._ir.types import BOOL, FLOAT, INT, Array, DType, TensorType
+from rnnc._ir.types import BOOL, DOUBLE, FLOAT, FLOATS, INT, Array, DType, TensorType
 from rnnc._ops import FUNCTIONS, Broadcast, Constant, Elementwise, Reshape, Size, Slice
 from rnnc._trace.builder import current, current_source, known_array
 
@@ -111,7 +111,7 @@ class Tensor:
         return matmul(self, other)
 
     def __rmatmul__(self, other: Operand) -> Tensor:
-        return copied(other) @ self
+        return promote(other, self)[0] @ self
 
     def __add__(self, other: Operand) -> Tensor:
         return apply("add", self, other)
@@ -132,10 +132,10 @@ class Tensor:
         return apply("mul", other, self)
 
     def __truediv__(self, other: Operand) -> Tensor:
-        return apply("div", cast(self, FLOAT), other)
+        return apply("div", *promote(self, other, among=FLOATS))
 
     def __rtruediv__(self, other: Operand) -> Tensor:
-        return apply("div", other, cast(self, FLOAT))
+        return apply("div", *promote(other, self, among=FLOATS))
 
     def __floordiv__(self, other: Operand) -> Tensor:
         from rnnc._trace.maths import floor_divide
@@ -143,15 +143,15 @@ class Tensor:
         return floor_divide(self, other)
 
     def __rfloordiv__(self, other: Operand) -> Tensor:
-        return copied(other) // self
+        return promote(other, self)[0] // self
 
     def __mod__(self, other: Operand) -> Tensor:
         from rnnc._trace.maths import remainder
 
-        return remainder(self, copied(other))
+        return remainder(self, other)
 
     def __rmod__(self, other: Operand) -> Tensor:
-        return copied(other) % self
+        return promote(other, self)[0] % self
 
     def __pow__(self, other: Operand) -> Tensor:
         from rnnc._trace.maths import power
@@ -159,7 +159,7 @@ class Tensor:
         return power(self, other)
 
     def __rpow__(self, other: Operand) -> Tensor:
-        return copied(other) ** self
+        return promote(other, self)[0] ** self
 
     def __neg__(self) -> Tensor:
         return apply("neg", self)
@@ -200,7 +200,8 @@ class Tensor:
 
 Operand: TypeAlias = Tensor | Array | np.generic | Expr | float | int | bool
 
-_WIDENING = [BOOL, INT, FLOAT]
+_WIDENING = [BOOL, INT, FLOAT, DOUBLE]
+_CASTS = {INT: "to_int", FLOAT: "to_float", DOUBLE: "to_double"}
 
 
 def emit_all(op: Op, *operands: Tensor) -> list[Tensor]:
@@ -213,38 +214,50 @@ def emit(op: Op, *operands: Tensor) -> Tensor:
 
 
 def as_tensor(x: Operand | Sequence[Any], dtype: DType | None = None) -> Tensor:
-    """A tensor from a number, a symbolic size or an array. The array must not change afterwards."""
+    """A tensor from a number, a symbolic size or an array. The array must not change afterwards.
+
+    Floats from Python or NumPy become float32, unless `dtype` asks for float64. See also `typed_constant`.
+    """
     if isinstance(x, Expr):
         x = emit(Size(x))
     elif not isinstance(x, Tensor):
         array = np.asarray(x)
         if array.dtype.kind not in "biuf":
             raise UnsupportedError(f"a tensor cannot hold values of type {array.dtype}")
+        own = DType.of(array.dtype)
         with np.errstate(over="ignore"):
-            x = emit(Constant(array.astype(DType.of(array.dtype).numpy, copy=False)))
+            x = typed_constant(
+                array.astype(np.float32) if own == DOUBLE and dtype in (None, FLOAT) else array
+            )
     return x if dtype is None else cast(x, dtype)
 
 
-def copied(x: Any) -> Tensor:
+def typed_constant(array: Array) -> Tensor:
+    """`as_tensor` for an array whose type its model chose, so that float64 stays float64."""
+    return emit(Constant(array.astype(DType.of(array.dtype).numpy, copy=False)))
+
+
+def copied(x: Any, dtype: DType | None = None) -> Tensor:
     """`as_tensor` for what a user gives: an array that may change afterwards, or a PyTorch parameter."""
     if isinstance(x, Tensor | Expr):
-        return as_tensor(x)
+        return as_tensor(x, dtype)
     if isinstance(x, list | tuple) and any(isinstance(item, Tensor | Expr) for item in x):
         from rnnc._trace.shaping import stack
 
-        return stack([copied(item) for item in x])
+        return stack([copied(item, dtype) for item in x])
     if hasattr(x, "detach"):
         x = x.detach().cpu()
-        x = (x.float() if x.is_floating_point() else x).numpy()
-    return as_tensor(np.array(x))
+        array = (x.float() if x.is_floating_point() and x.element_size() < 4 else x).numpy()
+        return as_tensor(typed_constant(array.copy()), dtype)
+    return as_tensor(np.array(x), dtype)
 
 
 def element_type(dtype: Any) -> DType:
-    """The type that holds values of a NumPy or Python type."""
+    """The type that holds values of a NumPy or Python type. `float` is the usual float, float32."""
     try:
-        return dtype if isinstance(dtype, DType) else DType.of(dtype)
+        return dtype if isinstance(dtype, DType) else FLOAT if dtype is float else DType.of(dtype)
     except (KeyError, TypeError):
-        raise IllTypedError(f"a tensor holds float32, int64 or bool, not {dtype!r}") from None
+        raise IllTypedError(f"a tensor holds float32, float64, int64 or bool, not {dtype!r}") from None
 
 
 def _spread(sizes: tuple[Any, ...]) -> Any:
@@ -255,12 +268,21 @@ def _spread(sizes: tuple[Any, ...]) -> Any:
 def cast(x: Tensor, dtype: DType) -> Tensor:
     if x.dtype == dtype:
         return x
-    return apply("ne", x, 0) if dtype == BOOL else apply("to_float" if dtype == FLOAT else "to_int", x)
+    return apply("ne", x, 0) if dtype == BOOL else apply(_CASTS[dtype], x)
+
+
+def floating(x: Operand) -> Tensor:
+    """Integers and booleans become float32; floats keep their type."""
+    return promote(x, among=FLOATS)[0]
 
 
 def promote(*operands: Operand, among: Sequence[DType] = _WIDENING) -> list[Tensor]:
-    """The operands in the narrowest type, of those allowed, that holds them all."""
-    tensors = [copied(x) for x in operands]
+    """The operands in the narrowest type, of those allowed, that holds them all.
+
+    Numbers and NumPy arrays keep all their digits beside a float64 tensor, and do not make one themselves.
+    """
+    has_double = any(isinstance(x, Tensor) and x.dtype == DOUBLE for x in operands)
+    tensors = [copied(x, DOUBLE if has_double else None) for x in operands]
     widest = max(_WIDENING.index(x.dtype) for x in tensors)
     dtype = next((dtype for dtype in _WIDENING[widest:] if dtype in among), _WIDENING[widest])
     return [cast(x, dtype) for x in tensors]

@@ -79,12 +79,13 @@ from rnnc.tensor._shapes import (
     zeros_like,
 )
 
-float32, int64, bool_ = _trace.FLOAT, _trace.INT, _trace.BOOL
+float32, float64, int64, bool_ = _trace.FLOAT, _trace.DOUBLE, _trace.INT, _trace.BOOL
 
 __all__ = [
     "Tensor", "abs", "all", "any", "arange", "argmax", "argmin", "asarray", "avg_pool", "batch_norm",
     "bool_", "broadcast_to", "ceil", "clip", "concatenate", "cond", "conv", "cos", "cumsum", "einsum",
-    "elu", "erf", "exp", "expand_dims", "expm1", "fixed_size", "flip", "float32", "floor", "full", "gelu",
+    "elu", "erf", "exp", "expand_dims", "expm1", "fixed_size", "flip", "float32", "float64", "floor", "full",
+    "gelu",
     "group_norm", "hard_sigmoid", "int64", "layer_norm", "leaky_relu", "log", "log1p", "log_softmax",
     "logsumexp", "matmul", "max", "max_pool", "maximum", "mean", "min", "minimum", "moveaxis", "ones",
     "ones_like", "pad", "prod", "relu", "reshape", "rms_norm", "round", "scan", "sigmoid", "sign", "silu",

@@ -17,7 +17,7 @@ TensorLike: TypeAlias = Any
 
 
 def floats(x: TensorLike) -> Tensor:
-    return t.cast(copied(x), t.FLOAT)
+    return t.floating(x)
 
 
 def _elementwise(
@@ -32,7 +32,7 @@ def _elementwise(
 
 
 def _rounding(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    return lambda x: function(x) if x.dtype == t.FLOAT else x
+    return lambda x: function(x) if x.dtype.is_float else x
 
 
 abs = _elementwise("abs", Tensor.__abs__, "The magnitude.")

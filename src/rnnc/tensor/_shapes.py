@@ -19,7 +19,7 @@ Sizes: TypeAlias = Dim | Sequence[Dim]
 
 def asarray(x: TensorLike, dtype: Any = None) -> Tensor:
     """A tensor from a number, a size, or a copy of an array or of a PyTorch parameter."""
-    return copied(x) if dtype is None else t.cast(copied(x), element_type(dtype))
+    return copied(x, None if dtype is None else element_type(dtype))
 
 
 def full(shape: Sizes, value: TensorLike, dtype: Any = None) -> Tensor:

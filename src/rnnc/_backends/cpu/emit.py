@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rnnc._backends.cpu import flags, instructions, integers, maths
+from rnnc._backends.cpu import flags, instructions, integers
 from rnnc._backends.cpu.instructions import SCALARS, STORED, splat, vector_type
 from rnnc._backends.cpu.targets import Target
 from rnnc._ir import dims
@@ -42,10 +41,9 @@ def emit_module(entry: ir.Function, target: Target) -> str:
     name = module.define(entry)
     parameters = _parameters(entry)
     text = "".join(module.texts)
-    used = dict.fromkeys(re.findall(r"@rnnc\.(\w+)\.(\d+)\(", text))
     return "\n".join([
         text,
-        *(maths.definition(function, int(lanes), target) for function, lanes in used),
+        *instructions.definitions(text, target),
         _FLOOR_DIVISION.replace("ATTRIBUTES", target.attributes),
         flags.definitions(target),
         f"define internal void @{ENTRY}({parameters}) {target.attributes} {{",

@@ -1,15 +1,12 @@
-"""Elementary functions on vectors of floats, as LLVM text with no calls and no branches.
+"""Elementary functions on vectors of floats, as LLVM text that calls no library.
 
 Only correctly rounded operations are used, so a result does not depend on the number of lanes.
 """
 
 import math
-from collections.abc import Callable
-from functools import cache
 
-from rnnc._backends.cpu import coefficients
-from rnnc._backends.cpu.targets import Target
-from rnnc._backends.cpu.vectors import Body, Vector
+from rnnc._backends.cpu import coefficients, doubles
+from rnnc._backends.cpu.vectors import Recipe, Vector
 
 _LN2 = math.log(2)
 _LN2_HIGH = round(_LN2 * 2**15) / 2**15  # short enough that its product with any exponent is exact
@@ -17,18 +14,10 @@ _LN2_LOW = _LN2 - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which lands in the low bits of the sum
 _MANTISSA_BITS = 23
 _BIAS = 127
+_EXPONENT_BITS = 0x7F800000
+_LARGEST_HALF = 65504
 _SQRT_HALF_BITS = 0x3F3504F3
 _SMALLEST_NORMAL = 2.0**-126
-
-
-@cache
-def definition(function: str, lanes: int, target: Target) -> str:
-    """The text that defines `<lanes x float> @rnnc.FUNCTION.LANES(<lanes x float>)`."""
-    body = Body(lanes, target)
-    x = Vector(body, "float", "%x")
-    result = _RECIPES[function](x)
-    header = f"define internal {x.type} @rnnc.{function}.{lanes}({x}) alwaysinline {target.attributes} {{"
-    return "\n".join([header, *body.lines, f"  ret {result}", "}", ""])
 
 
 def _tanh(x: Vector) -> Vector:
@@ -115,23 +104,17 @@ def _log_of_normal(x: Vector, addend: Vector) -> Vector:
     return n.times_plus(_LN2_HIGH, small + f)
 
 
-def _with_ends_of_log(result: Vector, x: Vector) -> Vector:
-    result = result.replace(x.compare("oeq", math.inf), math.inf)
-    result = result.replace(x.compare("oeq", 0), -math.inf)
-    return result.replace(x.compare("ult", 0), math.nan)
-
-
 def _log(x: Vector) -> Vector:
     denormal = x.compare("olt", _SMALLEST_NORMAL)
     normal = x.replace(denormal, x * 2.0**_MANTISSA_BITS)
     addend = x.like(0).replace(denormal, -_MANTISSA_BITS * _LN2)
-    return _with_ends_of_log(_log_of_normal(normal, addend), x)
+    return doubles.with_ends_of_log(_log_of_normal(normal, addend), x)
 
 
 def _log1p(x: Vector) -> Vector:
     total = x + 1
     lost = x - (total - 1)
-    return _with_ends_of_log(_log_of_normal(total, lost / total).intrinsic("copysign", x), total)
+    return doubles.with_ends_of_log(_log_of_normal(total, lost / total).intrinsic("copysign", x), total)
 
 
 def _atan(x: Vector) -> Vector:
@@ -147,7 +130,7 @@ def _turns(x: Vector) -> Vector:
 
     A float times a piece of 1 / 2 pi is exact in a double, so whole turns drop out with no rounding.
     """
-    wide = abs(x).cast("fpext", "double")
+    wide = _wide(abs(x))
     turns = wide.like(0)
     for piece in coefficients.TURNS_PER_RADIAN:
         turns = wide.times_plus(piece, turns)
@@ -171,7 +154,30 @@ def _cos(x: Vector) -> Vector:
     return _sine_of_turns(0.25 - abs(_turns(x)))
 
 
-_RECIPES: dict[str, Callable[[Vector], Vector]] = {
+def _round_half(x: Vector) -> Vector:
+    """A sum with 2^13 times the leading bit keeps 11 bits. Below 2^-14, a half has a fixed last place."""
+    size = abs(x)
+    leading = (size.clamp(2.0**-14, 2.0**16).cast("bitcast", "i32") & _EXPONENT_BITS).cast("bitcast", "float")
+    rounded = (size + leading * 2.0**13) - leading * 2.0**13
+    return rounded.replace(rounded.compare("ogt", _LARGEST_HALF), math.inf).intrinsic("copysign", x)
+
+
+def _round_bfloat(x: Vector) -> Vector:
+    bits = x.cast("bitcast", "i32")
+    rounded = (bits + (bits >> 16 & 1) + 0x7FFF) & -0x10000
+    return rounded.cast("bitcast", "float").replace(x.compare("uno", x), x)
+
+
+def _wide(x: Vector) -> Vector:
+    return x.cast("fpext", "double")
+
+
+RECIPES: dict[str, Recipe] = {
+    "round_half": _round_half,
+    "round_bfloat": _round_bfloat,
+    "erfc": lambda x: doubles.erfc(_wide(x)).cast("fptrunc", "float"),
+    "pow": lambda x, y: doubles.rough_power(_wide(x), _wide(y)).cast("fptrunc", "float"),
+    "fmod": lambda x, y: doubles.fmod(_wide(x), _wide(y), digits=24).cast("fptrunc", "float"),
     "exp": _exp,
     "expm1": _expm1,
     "log": _log,
@@ -183,4 +189,3 @@ _RECIPES: dict[str, Callable[[Vector], Vector]] = {
     "cos": _cos,
     "atan": _atan,
 }
-FUNCTIONS = frozenset(_RECIPES)

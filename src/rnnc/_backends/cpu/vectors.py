@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from typing import TypeAlias
 
 from rnnc._backends.cpu.targets import Target
+
+_SUFFIXES = {"float": "f32", "double": "f64", "i1": "i1", "i32": "i32", "i64": "i64"}
 
 
 @dataclass
@@ -15,17 +19,45 @@ class Body:
 
     lanes: int
     target: Target
+    name: str
     lines: list[str] = field(default_factory=list)
+    tables: list[str] = field(default_factory=list)  # definitions of the constants that it looks things up in
 
     def emit(self, element: str, instruction: str) -> Vector:
         name = f"%v{len(self.lines)}"
         self.lines.append(f"  {name} = {instruction}")
         return Vector(self, element, name)
 
+    def repeat(self, step: Callable[..., Sequence[Vector]], *state: Vector) -> Sequence[Vector]:
+        """Runs `step(*state) -> (again, *state)` until no lane asks for it again. At most once in a body."""
+        self.lines += ["  br label %loop", "loop:"]
+        first = len(self.lines)
+        again, *following = step(*[self.emit(x.element, "") for x in state])
+        for line, (old, new) in enumerate(zip(state, following), first):
+            self.lines[line] += f"phi {old.type} [{old.name}, %start], [{new.name}, %loop]"
+        some = self.emit("i1", f"call i1 @llvm.vector.reduce.or.v{self.lanes}i1({again})")
+        self.lines += [f"  br i1 {some.name}, label %loop, label %done", "done:"]
+        return following
+
+    def look_up(self, table: Sequence[float], positions: Vector, count: int) -> list[Vector]:
+        """The `count` doubles of `table` from each lane's position on."""
+        name = f"@{self.name}.table{len(self.tables)}"
+        items = ", ".join(f"double 0x{struct.pack('>d', value).hex()}" for value in table)
+        self.tables.append(f"{name} = private constant [{len(table)} x double] [{items}]")
+        found = [Vector(self, "double", "poison")] * count
+        for lane in range(self.lanes):
+            position = self.emit("i64", f"extractelement {positions}, i32 {lane}").name
+            first = self.emit("ptr", f"getelementptr double, ptr {name}, i64 {position}").name
+            for offset, vector in enumerate(found):
+                place = self.emit("ptr", f"getelementptr double, ptr {first}, i64 {offset}").name
+                item = self.emit("double", f"load double, ptr {place}").name
+                found[offset] = self.emit("double", f"insertelement {vector}, double {item}, i32 {lane}")
+        return found
+
 
 @dataclass(frozen=True)
 class Vector:
-    """A value of float, double, i32 or i1 elements. No operation is reordered or fused unless it says so."""
+    """A value of floats, integers or flags. No operation is reordered or fused unless it says so."""
 
     body: Body
     element: str
@@ -35,6 +67,10 @@ class Vector:
     def type(self) -> str:
         return f"<{self.body.lanes} x {self.element}>"
 
+    @property
+    def is_integer(self) -> bool:
+        return self.element.startswith("i")
+
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
@@ -43,7 +79,7 @@ class Vector:
         if isinstance(value, Vector):
             return value
         literal = str(value)
-        if self.element != "i32":
+        if not self.is_integer:
             if self.element == "float":
                 (value,) = struct.unpack("f", struct.pack("f", value))
             literal = "0x" + struct.pack(">d", value).hex()
@@ -53,10 +89,10 @@ class Vector:
         return self.body.emit(self.element, f"{opcode} {self}, {self.like(other).name}")
 
     def __add__(self, other: Vector | float) -> Vector:
-        return self.binary("add" if self.element == "i32" else "fadd", other)
+        return self.binary("add" if self.is_integer else "fadd", other)
 
     def __sub__(self, other: Vector | float) -> Vector:
-        return self.binary("sub" if self.element == "i32" else "fsub", other)
+        return self.binary("sub" if self.is_integer else "fsub", other)
 
     def __rsub__(self, other: float) -> Vector:
         return self.like(other) - self
@@ -73,14 +109,20 @@ class Vector:
     def __abs__(self) -> Vector:
         return self.intrinsic("fabs")
 
-    def __lshift__(self, bits: int) -> Vector:
+    def __lshift__(self, bits: Vector | int) -> Vector:
         return self.binary("shl", bits)
+
+    def __and__(self, other: Vector | int) -> Vector:
+        return self.binary("and", other)
+
+    def __or__(self, other: Vector | int) -> Vector:
+        return self.binary("or", other)
 
     def __rshift__(self, bits: int) -> Vector:
         return self.binary("ashr", bits)
 
     def intrinsic(self, name: str, *others: Vector | float) -> Vector:
-        suffix = {"float": "f32", "double": "f64", "i32": "i32"}[self.element]
+        suffix = _SUFFIXES[self.element]
         arguments = ", ".join(str(self.like(value)) for value in (self, *others))
         return self.body.emit(
             self.element, f"call {self.type} @llvm.{name}.v{self.body.lanes}{suffix}({arguments})"
@@ -90,7 +132,9 @@ class Vector:
         return self.body.emit(element, f"{opcode} {self} to <{self.body.lanes} x {element}>")
 
     def compare(self, predicate: str, other: Vector | float) -> Vector:
-        return self.body.emit("i1", f"fcmp {predicate} {self}, {self.like(other).name}")
+        return self.body.emit(
+            "i1", f"{'i' if self.is_integer else 'f'}cmp {predicate} {self}, {self.like(other).name}"
+        )
 
     def replace(self, condition: Vector, value: Vector | float) -> Vector:
         """`value` where `condition` holds, and this elsewhere."""
@@ -122,3 +166,17 @@ class Vector:
         for coefficient in reversed(coefficients[:-1]):
             total = total.times_plus(self, coefficient)
         return total
+
+
+Recipe: TypeAlias = Callable[..., Vector]
+
+
+@cache
+def definition(recipe: Recipe, function: str, element: str, lanes: int, target: Target) -> str:
+    """The text that defines, say, `@rnnc.exp.v8f32`. It takes as many vectors as the recipe does."""
+    body = Body(lanes, target, f"rnnc.{function}.v{lanes}{_SUFFIXES[element]}")
+    operands = [Vector(body, element, f"%x{index}") for index in range(recipe.__code__.co_argcount)]
+    result = recipe(*operands)
+    parameters = ", ".join(map(str, operands))
+    header = f"define internal {result.type} @{body.name}({parameters}) alwaysinline {target.attributes} {{"
+    return "\n".join([*body.tables, header, "start:", *body.lines, f"  ret {result}", "}", ""])

@@ -28,6 +28,7 @@ def generate_product(code: KernelCode, kernel: Kernel, machine: Machine, shares:
     # An image has rows to spare, and each further kind of tile would repeat its long epilogue.
     is_image = sum(size != 1 for size in kernel.shape[kernel.total.batch : -1]) >= 3
     one_kind = is_image and sum(cost(formula) for _, formula in kernel.stores) > 2
+    machine = machine.holding(kernel.total.right.memory.dtype)
     _Generator(code, _simplified(kernel), machine, shares, one_kind).generate()
 
 
@@ -158,7 +159,7 @@ class _Generator:
         """Rows that stay in cache while every panel passes over them."""
         if self.matrix_bytes <= self.machine.l1 // 2:
             return 24
-        row_bytes = max(4 * nominal(self.product.depth_shape[-1]), 1)
+        row_bytes = max(self.tiles.sum_type.numpy.itemsize * nominal(self.product.depth_shape[-1]), 1)
         return min(max(self.machine.l2 // 2 // row_bytes // 6 * 6, 48), MOST_BLOCK_ROWS)
 
     def _column_groups(self, width: int) -> Iterator[tuple[Dim, list[int], Dim]]:

@@ -12,7 +12,7 @@ from rnnc._loops import ir
 from rnnc._loops.ir import Address, Register
 from rnnc._loops.kernels.elements import Elements, KernelCode, Locate
 from rnnc._loops.machine import CACHE_LINE, Machine
-from rnnc._loops.narrow import Narrow
+from rnnc._loops.narrow import Element, Narrow
 from rnnc._loops.sizes import nominal
 from rnnc._loops.steps import Kernel, Product
 from rnnc._loops.views import View
@@ -40,6 +40,7 @@ class Tiles:
         self.accumulators = machine.accumulators
         self.weight_type = self.product.right.memory.dtype
         self.is_integer = self.weight_type == Narrow.INT8
+        self.sum_type: Element = Narrow.INT32 if self.is_integer else self.product.left.memory.dtype
         self.group = machine.dot_depth if self.is_integer else 1  # weights per column at each step
         self.has_offset = self.is_integer and machine.dot_offset != 0
         self.panel = (
@@ -80,8 +81,8 @@ class Tiles:
         totals = self._sum(lefts, self._rights(column, len(widths)), loaded, ahead)
         for locate, row in zip(locators, totals):
             for vector, (width, total) in enumerate(zip(widths, row)):
-                total = total if total.dtype == FLOAT else ir.Compute("convert", (total,), FLOAT, total.lanes)
-                total = total if total.lanes == width else ir.Compute("first", (total,), FLOAT, width)
+                total = ir.Compute("convert", (total,), FLOAT, total.lanes) if self.is_integer else total
+                total = total if total.lanes == width else ir.Compute("first", (total,), total.dtype, width)
                 at_column = _shifted(locate, column + vector * self.lanes)
                 for store in Elements(code, at_column, width, total).results(self.kernel):
                     code.add(store)
@@ -100,7 +101,7 @@ class Tiles:
         unroll = min(size, most) if isinstance(size, int) else most if size % most == 0 else 1
         # With too few accumulators, alternate steps of the sum go to separate sets of them.
         sets = max(min(math.ceil(BUSY_ACCUMULATORS / registers), self.accumulators // registers, unroll), 1)
-        zeros: list[ir.Vector] = [ir.Number(0, Narrow.INT32 if self.is_integer else FLOAT, n) for n in loaded]
+        zeros: list[ir.Vector] = [ir.Number(0, self.sum_type, n) for n in loaded]
         starts = [self._cancelled_offsets(rights) if self.has_offset else zeros] + [zeros] * (sets - 1)
         sums = [[list(map(code.register, start)) for _ in lefts] for start in starts]
         panels = rights[:: max(self.panel // self.lanes, 1)]
