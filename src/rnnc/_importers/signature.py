@@ -21,6 +21,8 @@ class Declared:
 
     Names of axes are only labels. Files reuse one name for unequal sizes, so each axis gets a symbol of
     its own, and tracing unites those that the model needs to be equal.
+
+    Only `dtype` makes an input float64. An example does not, because that type is NumPy's default.
     """
 
     name: str
@@ -35,7 +37,7 @@ class Signature:
     types: tuple[TensorType, ...]
     hints: Mapping[str, int]  # the example's size for each symbol
     keep: tuple[str, ...]  # the symbols that the user named
-    dtypes: tuple[np.dtype[Any], ...]  # as callers see them; every float is float32
+    dtypes: tuple[np.dtype[Any], ...]  # as callers see them; half floats are float32
 
 
 def signature(
@@ -111,7 +113,7 @@ def as_array(value: Any, what: str) -> Array:
     try:
         if hasattr(value, "detach"):  # a torch tensor, perhaps on a GPU or of a type that NumPy lacks
             value = value.detach().cpu()
-            value = value.float() if value.is_floating_point() else value
+            value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
         raise InputError(f"{what} is no array: {error}") from error
@@ -155,7 +157,9 @@ def _dtype(item: Declared, example: Array | None) -> np.dtype[Any]:
     dtype = item.dtype if item.dtype is not None else None if example is None else example.dtype
     if dtype is not None and dtype.kind not in "biuf":
         raise UnsupportedError(f"input {item.name!r} holds {dtype}; only numbers and booleans are compiled")
-    return np.dtype(np.float32 if dtype is None or dtype.kind == "f" else dtype.name)
+    if dtype is None or dtype.kind == "f":
+        return np.dtype(np.float32) if item.dtype is None else DType.of(item.dtype).numpy
+    return np.dtype(dtype.name)
 
 
 def _pinned(item: Declared, value: Any) -> Array:

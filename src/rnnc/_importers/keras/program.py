@@ -63,7 +63,8 @@ def _traced(root: Layer, network: Network, version: Version, options: Options) -
 
     def function(*tensors: Tensor) -> Sequence[Tensor]:
         evaluator = Evaluator(version, dict(zip(state_names, tensors[len(names) :])))
-        arguments = dict(zip(names, tensors)) | {name: t.as_tensor(x) for name, x in inputs.pinned.items()}
+        pinned = {name: t.typed_constant(x) for name, x in inputs.pinned.items()}
+        arguments = dict(zip(names, tensors)) | pinned
         results = evaluator.run(network, {refs[name].call: x for name, x in arguments.items()}, wanted)
         outcome.update(results=results, states=evaluator.next_states)
         return [*map(t.as_tensor, _in_order(results)), *(evaluator.next_states[name] for name in state_names)]
@@ -79,7 +80,8 @@ def _traced(root: Layer, network: Network, version: Version, options: Options) -
     if state_names:
         results = Branch("tuple", (results, *range(len(output_names), len(graph.outputs))))
     output_names += [f"{name}_next" for name in state_names]
-    ports = (*inputs.ports, *(Port(name, "float32") for name in state_names))
+    state_types = graph.input_types[len(names) :]
+    ports = (*inputs.ports, *(Port(name, x.dtype.value) for name, x in zip(state_names, state_types)))
     return Program(
         graph,
         guards,
@@ -202,7 +204,8 @@ def _declared(name: str, layer: Layer, opened: Sequence[int]) -> Declared:
     dtype = str(layer.config.get("dtype") or "float32")
     if dtype not in np.sctypeDict and "float" not in dtype:
         raise UnsupportedError(f"input {name!r} holds {dtype}; build the model from the layer that takes ids")
-    element, shape = np.dtype("float32" if "float" in dtype else dtype), layer.declared_shape
+    element = np.dtype("float32" if "float" in dtype and dtype != "float64" else dtype)
+    shape = layer.declared_shape
     if shape is None:
         return Declared(name, element if layer.config.get("dtype") else None)
     labels = ["batch", "time"]
