@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from rnnc._errors import InputError, UnsupportedError
 from rnnc._importers.options import Options
+from rnnc._importers.pytorch.example_types import accepted_types
 from rnnc._importers.pytorch.numbers import is_symbolic
 from rnnc._importers.pytorch.proxy import Proxy, proxy_of, tensor_of
 from rnnc._importers.pytorch.sequences import as_steps
@@ -21,7 +22,7 @@ from rnnc._importers.pytorch.squeezing import Squeezed
 from rnnc._importers.pytorch.trees import is_sequence, rebuilt
 from rnnc._importers.signature import as_array, check_names
 from rnnc._ir.program import Branch, Fixed, Port, Tree
-from rnnc._ir.types import Array
+from rnnc._ir.types import INT, Array
 from rnnc._trace import Tensor
 
 _PLAIN = (bool, int, float, str, type(None))
@@ -32,6 +33,12 @@ _Kind = inspect.Parameter
 class Input:
     position: int
     is_list: bool  # the model takes it as a Python list of numbers
+    width: torch.dtype | None = None  # a half-precision type, which the graph holds as float32
+
+
+@dataclasses.dataclass(frozen=True)
+class Pinned:
+    position: int
 
 
 class Arguments:
@@ -40,6 +47,7 @@ class Arguments:
     def __init__(self, model: torch.nn.Module, options: Options) -> None:
         self.names: list[str] = []
         self.arrays: list[Array] = []
+        self._pinned: list[Array] = []
         self._parameters = _parameters(model)
         self._pin, self._unpinned = dict(options.pin), set(options.pin)
         self._templates: dict[str, Any] = {}
@@ -55,18 +63,36 @@ class Arguments:
         trees = {name: trees[name] for name in order if name in trees}
         check_names(sorted(self._unpinned), [*self._templates, *self.names], "pin=")
         self.tree = Branch("dict", tuple(trees.values()), tuple(trees))
+        self._settle_types(model)
+
+    def _settle_types(self, model: torch.nn.Module) -> None:
+        from rnnc._importers.pytorch.diagnosis import run_real
+
+        count = len(self.arrays)
+
+        def run(arrays: Sequence[Array]) -> Any:
+            self._pinned = list(arrays[count:])
+            return run_real(model, self, arrays[:count])
+
+        arrays = accepted_types(model, [*self.arrays, *self._pinned], run)
+        self.arrays, self._pinned = arrays[:count], arrays[count:]
 
     def call(self, model: torch.nn.Module, values: Sequence[Any]) -> Any:
         """Calls `model` with `values`, which are tensors, in place of the example's arrays."""
 
         def filled(template: Any) -> Any:
             if isinstance(template, Input):
-                return values[template.position].tolist() if template.is_list else values[template.position]
+                value = values[template.position]
+                if isinstance(value, Proxy) and template.width is not None:
+                    value.width = template.width
+                return value.tolist() if template.is_list else value
+            if isinstance(template, Pinned):
+                return torch.from_numpy(self._pinned[template.position].copy())
             if is_sequence(template):
                 return rebuilt(template, map(filled, template))
             if isinstance(template, dict):
                 return {key: filled(item) for key, item in template.items()}
-            return torch.from_numpy(template.copy()) if isinstance(template, np.ndarray) else template
+            return template
 
         named = {name: filled(template) for name, template in self._templates.items()}
         positional = []
@@ -117,23 +143,23 @@ class Arguments:
         if name in self._pin and not pinned:
             self._unpinned.discard(name)
             given = self._pin[name]
-            as_tensor = isinstance(value, torch.Tensor | np.ndarray)
-            return self._split(
-                name, np.asarray(given) if as_tensor and type(given) in _PLAIN else given, True
-            )
+            if isinstance(value, torch.Tensor | np.ndarray) and type(given) in _PLAIN:
+                is_single = type(given) is float and _array(name, value).dtype != np.float64
+                given = np.asarray(given, np.float32 if is_single else None)
+            return self._split(name, given, True)
         if isinstance(value, PackedSequence):
             raise UnsupportedError(
                 f"{name!r} is a PackedSequence; take the padded batch and its lengths instead"
             )
         is_list = type(value) is list and bool(value) and all(isinstance(x, int | np.integer) for x in value)
         if isinstance(value, torch.Tensor | np.ndarray) or (is_list and not pinned):
-            array = as_array(value, f"the example for {name!r}")
-            array = np.array(array, np.float32 if array.dtype.kind == "f" else array.dtype.name)
+            array = _array(name, value)
             if pinned:
-                return array, Fixed(None)
+                self._pinned.append(array)
+                return Pinned(len(self._pinned) - 1), Fixed(None)
             self.names.append(_unique(name, self.names))
             self.arrays.append(array)
-            return Input(len(self.names) - 1, is_list), len(self.names) - 1
+            return Input(len(self.names) - 1, is_list, _half_type(value)), len(self.names) - 1
         if is_sequence(value) or isinstance(value, Mapping):
             pairs = {key: self._split(f"{name}_{key}", item, pinned) for key, item in _items(value).items()}
             templates = {key: template for key, (template, _) in pairs.items()}
@@ -165,7 +191,8 @@ class Results:
             raise UnsupportedError("the model returns a list with an item per step; torch.stack it instead")
         if isinstance(value, torch.Tensor | np.ndarray) or is_symbolic(value):
             tensor = tensor_of(value)
-            width = proxy_of(value).width if isinstance(value, torch.Tensor) else tensor.dtype.value
+            is_integer = isinstance(value, torch.Tensor) and tensor.dtype == INT
+            width = proxy_of(value).width if is_integer else tensor.dtype.value
             name = _unique(name or "output", [port.name for port in self.ports])
             self.ports.append(Port(name, str(width).removeprefix("torch.")))
             self.tensors.append(tensor)
@@ -185,6 +212,21 @@ class Results:
                 f"the model returns a {type(value).__name__}; return tensors, in tuples, lists and dicts"
             )
         return Fixed(value)
+
+
+def _array(name: str, value: Any) -> Array:
+    """A private copy, in a type that a port can have."""
+    array = as_array(value, f"the example for {name!r}")
+    if array.dtype.kind == "f":
+        return np.array(array, np.float32 if array.itemsize < 8 else np.float64)
+    return np.array(array, array.dtype.name)
+
+
+def _half_type(value: Any) -> torch.dtype | None:
+    if isinstance(value, np.ndarray):
+        return torch.float16 if value.dtype == np.float16 else None
+    dtype = getattr(value, "dtype", None)
+    return dtype if dtype in (torch.float16, torch.bfloat16) else None
 
 
 def _parameters(model: torch.nn.Module) -> list[inspect.Parameter]:

@@ -87,10 +87,11 @@ def blank_like(value: Any) -> Any:
 
 
 def plain_copy(model: nn.Module) -> nn.Module:
-    """A copy that PyTorch can run beside the graph: float32, on the CPU, with tensors of its own."""
+    """A copy that PyTorch can run beside the graph: on the CPU, with tensors of its own and no halves."""
 
     def plain(x: torch.Tensor) -> torch.Tensor:
-        y = x.detach().to("cpu", torch.float32 if x.is_floating_point() else x.dtype, copy=True)
+        is_half = x.is_floating_point() and x.element_size() < 4
+        y = x.detach().to("cpu", torch.float32 if is_half else x.dtype, copy=True)
         return nn.Parameter(y, requires_grad=False) if isinstance(x, nn.Parameter) else y
 
     with torch._C.DisableTorchFunction():

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from rnnc._importers.pytorch.loops.body import Body
     from rnnc._importers.pytorch.packing import Packing
 
-_WIDEST = {t.BOOL: torch.bool, t.INT: torch.int64, t.FLOAT: torch.float32}
+_WIDEST = {t.BOOL: torch.bool, t.INT: torch.int64, t.FLOAT: torch.float32, t.DOUBLE: torch.float64}
 _CPU = torch.device("cpu")
 
 
@@ -31,6 +31,8 @@ def element_type(dtype: Any) -> DType:
     """The graph's type for a torch dtype, or for bool, int or float."""
     if not isinstance(dtype, torch.dtype):
         return DType.of(dtype)
+    if dtype == torch.float64:
+        return t.DOUBLE
     if dtype.is_complex:
         raise refusal("complex numbers are not supported")
     return t.FLOAT if dtype.is_floating_point else t.BOOL if dtype == torch.bool else t.INT
@@ -263,7 +265,7 @@ def proxy_of(tensor: torch.Tensor) -> Proxy:
             weights[id(tensor)] = tensor, to_array(tensor)
         with current.root.active(), torch._C.DisableTorchFunction():
             array, is_learned = weights[id(tensor)][1], isinstance(tensor, torch.nn.Parameter)
-            value = as_weight(array, id(tensor), "weight") if is_learned else t.as_tensor(array)
+            value = as_weight(array, id(tensor), "weight") if is_learned else t.typed_constant(array)
             proxy = Proxy.of(value, tensor.dtype, born=0)
         proxy.scope = None
         current.constants[id(tensor)] = proxy
