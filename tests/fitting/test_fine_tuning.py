@@ -118,7 +118,7 @@ def test_ties_names_and_frozen_weights_carry_over():
 
 def test_weights_inside_a_loop_train_and_statistics_do_not():
     theirs = randomised(Looped()).requires_grad_()
-    ours = nn.Imported(theirs, (torch.zeros(2, 5, 3),))
+    ours = nn.Imported(theirs, (torch.zeros(2, 5, 3),), always_eval=True)
     follow(ours, theirs, regression(5), nn.mean_squared_error, functional.mse_loss)
     assert_same_weights(ours, theirs)
 

@@ -17,9 +17,8 @@ from rnnc import _trace as t
 from rnnc._ir.types import Array, DType
 from rnnc._ops import Constant
 from rnnc._trace import Tensor
+from rnnc._trace.builder import current_source
 from rnnc._trace.tensor import emit
-
-_keeping: ContextVar[bool] = ContextVar("keeping", default=False)
 
 _STATISTICS = re.compile(r"(moving_|running_|/)(mean|var|variance)$")  # measured, not learned
 
@@ -38,22 +37,40 @@ class NamedWeight(Constant):
         return self.origin
 
 
+@dataclass
+class FineTuning:
+    """An import for `nn.Imported`, and what the importer finds out besides the graph."""
+
+    always_eval: bool
+    marks_weights: bool = False  # so a graph with no `NamedWeight` has no weights
+    train_mode: str | None = None  # the first thing that the source does otherwise in train mode
+
+
+fine_tuning: ContextVar[FineTuning | None] = ContextVar("fine_tuning", default=None)
+
+
 @contextmanager
-def kept_apart() -> Iterator[None]:
-    token = _keeping.set(True)
+def kept_apart(tuning: FineTuning) -> Iterator[None]:
+    token = fine_tuning.set(tuning)
     try:
         yield
     finally:
-        _keeping.reset(token)
+        fine_tuning.reset(token)
 
 
 def are_kept_apart() -> bool:
-    return _keeping.get()
+    return fine_tuning.get() is not None
+
+
+def differs_in_training(what: str) -> None:
+    """What an importer calls for a layer, such as dropout, that it imports as it acts at inference."""
+    if (tuning := fine_tuning.get()) is not None and not tuning.always_eval:
+        tuning.train_mode = tuning.train_mode or f"{current_source()}: it is {what}"
 
 
 def as_weight(array: Array, origin: Hashable, name: str, is_trainable: bool = True) -> Tensor:
     """What an importer calls, in place of `typed_constant`, for an array that the model has learned."""
-    if not _keeping.get() or array.dtype.kind != "f" or not array.size or _STATISTICS.search(name):
+    if not are_kept_apart() or array.dtype.kind != "f" or not array.size or _STATISTICS.search(name):
         return t.typed_constant(array)
     return emit(
         NamedWeight(array.astype(DType.of(array.dtype).numpy, copy=False), origin, name, is_trainable)

@@ -27,13 +27,17 @@ def found_weights(graph: Graph, model: Any) -> list[FoundWeight]:
     """A PyTorch module gives its own names, order and frozen parameters."""
     used = {node.op.origin: node.op for node in graph.walk() if isinstance(node.op, NamedWeight)}
     found: dict[Hashable, FoundWeight] = {}
-    named = model.named_parameters(remove_duplicate=False) if hasattr(model, "named_parameters") else ()
+    is_module = hasattr(model, "named_modules") and hasattr(model, "training")
+    named = model.named_parameters(remove_duplicate=False) if is_module else ()
     for name, item in named:
         if (origin := id(item)) in used:
             entry = FoundWeight(origin, used[origin].array, [], item.requires_grad)
             found.setdefault(origin, entry).names.append(name)
+    # No optimizer of a module's parameters() would see one that it uses without holding it.
     rest = [
-        FoundWeight(key, op.array, [op.name], op.is_trainable) for key, op in used.items() if key not in found
+        FoundWeight(key, op.array, [op.name], op.is_trainable and not is_module)
+        for key, op in used.items()
+        if key not in found
     ]
     return [*found.values(), *rest]
 

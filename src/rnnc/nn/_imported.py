@@ -9,12 +9,13 @@ from typing import Any
 from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._api import import_program
-from rnnc._autodiff import stop_gradient
-from rnnc._errors import InputError
-from rnnc._importers.gradients import DETACHED
+from rnnc._autodiff import looked_up, stop_gradient
+from rnnc._autodiff.tape import Site, Terms, rule
+from rnnc._errors import InputError, UnsupportedError
+from rnnc._importers.gradients import DETACHED, PADDED_ROWS, UNKNOWN_GRADIENT, mark_of
 from rnnc._importers.options import Options
 from rnnc._importers.signature import identifier
-from rnnc._importers.weights import NamedWeight, kept_apart
+from rnnc._importers.weights import FineTuning, NamedWeight, kept_apart
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 from rnnc._ir.graph import Node
@@ -23,8 +24,8 @@ from rnnc._passes.rewriting import Rewriter
 from rnnc._runtime.engine import Engine
 from rnnc._runtime.nesting import Signature, nester
 from rnnc._trace import Tensor
-from rnnc._trace.builder import current
-from rnnc._trace.tensor import copied
+from rnnc._trace.builder import current, current_source
+from rnnc._trace.tensor import copied, emit
 from rnnc.nn._found_weights import found_weights, with_named_weights
 from rnnc.nn._model import Model
 from rnnc.nn._parameter import Parameter, tracing
@@ -37,7 +38,8 @@ class Imported(Model):
     """Anything that `rnnc.compile` takes, or an engine, as a model that trains. The source is not changed.
 
     It computes what the source computes at inference, and may be a layer of a larger model.
-    The other arguments are those of `rnnc.compile`.
+    A source with dropout, batch norm or a branch on its mode is refused in train mode, unless `always_eval`
+    says to train it as it acts at inference. The other arguments are those of `rnnc.compile`.
     """
 
     def __init__(
@@ -49,20 +51,23 @@ class Imported(Model):
         outputs: Sequence[str] | None = None,
         state: Mapping[str, str] | None = None,
         shapes: Mapping[str, Sequence[int | str | None]] | None = None,
+        always_eval: bool = False,
     ) -> None:
         super().__init__()
         options = {"example": example, "pin": pin, "outputs": outputs, "state": state, "shapes": shapes}
         if isinstance(model, Model):
             raise InputError(f"{type(model).__name__} is an rnnc.nn.Model already; train it as it is")
+        tuning = FineTuning(bool(always_eval))
         if not isinstance(model, Engine):
-            with kept_apart():
+            with kept_apart(tuning):
                 program = import_program(model, example, pin=pin, outputs=outputs, state=state, shapes=shapes)
         elif given := [name for name, value in options.items() if value is not None]:
             raise InputError(f"an engine's interface is settled, so it takes no {given[0]}=; leave it out")
         else:
             program = replace(model._program, precision=None)
-        program = replace(program, graph=with_named_weights(program.graph))
-        self._source = _Source(program)
+        if not tuning.marks_weights:
+            program = replace(program, graph=with_named_weights(program.graph))
+        self._source = _Source(program, tuning.train_mode)
         for weight in found_weights(program.graph, model):
             parameter = Parameter(weight.array, trainable=weight.is_trainable)
             for name in weight.names:
@@ -91,6 +96,12 @@ class Imported(Model):
 
     def _replayed(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         program = self._source.program
+        if self.training and self._source.train_mode is not None:
+            raise UnsupportedError(
+                f"the source acts otherwise in train mode ({self._source.train_mode}), and only its eval "
+                "mode is imported. To train it with no dropout, stored batch statistics and the branches of "
+                "eval mode, pass always_eval=True to nn.Imported"
+            )
         sizes = _sizes(program, inputs)
         graph = program.graph.substitute(sizes)
         fitted = [
@@ -109,8 +120,8 @@ class Imported(Model):
         op = node.op
         if isinstance(op, NamedWeight):
             return [Tensor(vars(self)[self._source.names[op.origin]].value)]
-        if isinstance(op, ops.Composite) and op.name == DETACHED:
-            return operands if recording.get() is None else [stop_gradient(operands[0])]
+        if isinstance(op, ops.Composite) and mark_of(op):
+            return [_with_gradient(op, operands) if recording.get() else operands[0]]
         if isinstance(op, ops.Composite) and any(isinstance(x.op, NamedWeight) for x in op.body.walk()):
             return rewriter.replay(op.body, operands)
         return None
@@ -119,8 +130,8 @@ class Imported(Model):
 class _Source:
     """No dataclass, so that a model's snapshot, which each call takes, does not walk the graph."""
 
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, program: Program, train_mode: str | None) -> None:
+        self.program, self.train_mode = program, train_mode
         self.names: dict[Hashable, str] = {}  # of the attribute that holds each weight, by its origin
         self.keywords: dict[str, str] = {}  # the source's name for each argument, by one that Python allows
         for key in map(str, program.arguments.keys):
@@ -136,6 +147,19 @@ class _Source:
 
     def __deepcopy__(self, memo: object) -> "_Source":
         return self
+
+
+def _with_gradient(mark: ops.Composite, operands: list[Tensor]) -> Tensor:
+    if mark.name == DETACHED:
+        return stop_gradient(operands[0])
+    if mark.name == PADDED_ROWS:
+        return looked_up(operands[1], operands[2], dict(mark.attributes)["padding_id"])
+    return emit(mark, *operands)
+
+
+@rule(UNKNOWN_GRADIENT)
+def _refuse_gradient(site: Site, op: ops.Composite) -> Terms:
+    raise UnsupportedError(f"{current_source()}: {dict(op.attributes)['reason']}")
 
 
 def _sizes(program: Program, inputs: Sequence[Tensor]) -> dict[str, Dim]:

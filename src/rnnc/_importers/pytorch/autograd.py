@@ -1,4 +1,4 @@
-"""Subclasses of torch.autograd.Function. At inference only their `forward` matters."""
+"""Subclasses of torch.autograd.Function. Only their `forward` is traced."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,8 +9,10 @@ from torch.autograd import Function
 
 from rnnc._importers import custom
 from rnnc._importers.pytorch.dispatch import call_converter
+from rnnc._importers.pytorch.gradients import with_own_backward
 from rnnc._importers.pytorch.namespaces import Overlay
 from rnnc._importers.pytorch.session import is_tracing
+from rnnc._importers.weights import are_kept_apart
 
 
 def divert(overlay: Overlay) -> None:
@@ -32,6 +34,15 @@ def divert(overlay: Overlay) -> None:
 
 
 def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with torch.no_grad():
+        result = _forward(function, *args, **kwargs)
+    if not are_kept_apart():
+        return result
+    with torch._C.DisableTorchFunction():
+        return with_own_backward(result, (args, kwargs), function)
+
+
+def _forward(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     for target, converter in custom.registered.items():
         if getattr(target, "__self__", target) is function:  # the class, or its `apply`
             return call_converter(converter, *args, **kwargs)

@@ -1,9 +1,11 @@
 """Replacements for PyTorch's own Python where it looks at data or sizes for no reason of the model's."""
 
+import inspect
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from rnnc import _trace as t
 from rnnc._importers.pytorch.proxy import tensor_of
@@ -24,6 +26,12 @@ def check_parameter(valid: torch.Tensor, error_message: str) -> bool:
     """Stands for a distribution's check of a parameter. Before PyTorch 2.16 that is a plain `if`."""
     t.check_range(t.cast(tensor_of(~valid), t.INT), 0, 0, "a distribution's parameter is invalid: error flag")
     return True
+
+
+def checkpointed(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands for torch.utils.checkpoint.checkpoint, which changes only what is kept for the backward pass."""
+    own = inspect.signature(checkpoint).parameters
+    return function(*args, **{key: value for key, value in kwargs.items() if key not in own})
 
 
 def padded_encoder(

@@ -119,7 +119,7 @@ def call_converter(converter: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     """Calls a user's converter, which sees the tensor API and plain PyTorch."""
     args, kwargs = lowered(args), lowered(kwargs)
     try:
-        with torch._C.DisableTorchFunction():
+        with torch._C.DisableTorchFunction(), torch.no_grad():
             return lifted(custom.call(converter, *args, **kwargs))
     except RefusalError:
         raise

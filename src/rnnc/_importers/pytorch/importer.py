@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.nn.modules import transformer
 from torch.nn.utils import rnn
+from torch.utils.checkpoint import checkpoint
 
 from rnnc import _trace as t
 from rnnc._errors import InputError, UnsupportedError
@@ -24,9 +25,10 @@ from rnnc._importers.pytorch.audit import (
     refuse_random,
     refuse_stateful,
 )
-from rnnc._importers.pytorch.detours import check_parameter, check_support, is_declared_causal
+from rnnc._importers.pytorch.detours import check_parameter, check_support, checkpointed, is_declared_causal
 from rnnc._importers.pytorch.diagnosis import explained, works_when_longer
 from rnnc._importers.pytorch.dispatch import Tracer, call_converter
+from rnnc._importers.pytorch.gradients import GradientTracer
 from rnnc._importers.pytorch.interface import Arguments, Results
 from rnnc._importers.pytorch.loops.hidden import Surroundings
 from rnnc._importers.pytorch.modules import prepared, unscripted, unwrapped
@@ -36,9 +38,11 @@ from rnnc._importers.pytorch.scripts import call_function
 from rnnc._importers.pytorch.selection import chosen_results
 from rnnc._importers.pytorch.session import Memory, Restart, Session
 from rnnc._importers.pytorch.steps import IrregularLoopError, irregular
+from rnnc._importers.pytorch.training import import_for_training
 from rnnc._importers.pytorch.trees import leaves
 from rnnc._importers.signature import Declared, signature
 from rnnc._importers.unused import without_unused_inputs
+from rnnc._importers.weights import are_kept_apart, fine_tuning
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 from rnnc._ir.graph import Graph, Guard
@@ -49,7 +53,12 @@ from rnnc._trace import Tensor
 
 def import_module(model: torch.nn.Module, options: Options) -> Program:
     model = unwrapped(unscripted(model))
-    arguments = Arguments(model, options)
+    capture = partial(_captured, arguments=Arguments(model, options), options=options)
+    tuning = fine_tuning.get()
+    return capture(model) if tuning is None else import_for_training(model, capture, tuning)
+
+
+def _captured(model: torch.nn.Module, arguments: Arguments, options: Options) -> Program:
     importer = _Importer(model, arguments, options)
     try:
         with refuse_random(model, arguments):
@@ -117,7 +126,8 @@ class _Importer:
 
             def call() -> Any:
                 proxies = [Proxy.of(x, getattr(torch, port.dtype)) for x, port in zip(inputs, self._inputs)]
-                with torch.no_grad(), Tracer():
+                trains = are_kept_apart()
+                with torch.set_grad_enabled(trains), GradientTracer() if trains else Tracer():
                     return self._arguments.call(model, proxies)
 
             surroundings = Surroundings({"": model}, [id(layers)])
@@ -147,6 +157,7 @@ def _divert_functions(overlay: Overlay) -> None:
         rnn.pack_padded_sequence: packing.pack,
         rnn.pad_packed_sequence: packing.unpack,
         rnn.invert_permutation: packing.inverse,
+        checkpoint: checkpointed,
         transformer._detect_is_causal_mask: is_declared_causal,
         torch.distributions.Distribution._validate_sample: check_support,
     }

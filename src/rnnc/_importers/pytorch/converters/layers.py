@@ -6,6 +6,7 @@ import numpy as np
 from torch.nn import functional
 
 from rnnc import _trace as t
+from rnnc._importers.gradients import padded_rows, unknown_gradient
 from rnnc._importers.pytorch.converters.reductions import norm
 from rnnc._importers.pytorch.registry import converts, per_axis, require_inference
 from rnnc._library import norms
@@ -22,10 +23,17 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
+    if max_norm is not None or scale_grad_by_freq:
+        option = "scale_grad_by_freq" if scale_grad_by_freq else "max_norm"
+        reason = f"an embedding with {option} cannot be trained; freeze its weight, or turn {option} off"
+        weight = unknown_gradient(weight, [weight], reason)
     if max_norm is not None:
         lengths = norm(weight, norm_type, 1, keepdim=True)
         weight = t.where(lengths > max_norm, weight * (max_norm / (lengths + 1e-7)), weight)
-    return t.take(weight, ids, wrap=False, what="id")
+    rows = t.take(weight, ids, wrap=False, what="id")
+    return (
+        rows if padding_idx is None else padded_rows(rows, weight, ids, padding_idx % t.hint(weight.shape[0]))
+    )
 
 
 @converts(functional.embedding_bag)

@@ -70,6 +70,14 @@ def _elu(x: torch.Tensor, alpha: float = 1, scale: float = 1, input_scale: float
     return scale * torch.where(x > 0, x, alpha * torch.expm1(x * input_scale))
 
 
+def _embedding(
+    weight: Any, ids: Any, padding: int = -1, by_frequency: bool = False, sparse: Any = False
+) -> Any:
+    return functional.embedding(
+        ids, weight, None if padding < 0 else padding, scale_grad_by_freq=by_frequency
+    )
+
+
 def _key(indices: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(slice(None) if index is None else index for index in indices)
 
@@ -100,9 +108,8 @@ _RESPELT: dict[str, Function] = {
     "batch_norm": _batch_norm,
     "convolution": _convolution,
     "copy": lambda x, source, non_blocking=False: x.clone().copy_(source),
-    "detach_": lambda x: x,
     "elu": _elu,
-    "embedding": lambda weight, ids, *for_gradients: functional.embedding(ids, weight),
+    "embedding": _embedding,
     "group_norm": lambda x, *rest: functional.group_norm(x, *rest[:4]),
     "index": lambda x, indices: x[_key(indices)],
     "index_put": lambda x, *rest: _index_put(x.clone(), *rest),

@@ -18,9 +18,11 @@ from rnnc._importers.pytorch.exported import axes, operators
 from rnnc._importers.pytorch.exported.archive import Archive, dtype_of, read_archive, reading, variant
 from rnnc._importers.pytorch.exported.thawing import Thaw, with_fitting_state
 from rnnc._importers.pytorch.importer import import_module
+from rnnc._importers.pytorch.proxy import Proxy, proxy_of, to_array
 from rnnc._importers.pytorch.session import is_tracing
 from rnnc._importers.pytorch.trees import leaves
 from rnnc._importers.signature import identifier
+from rnnc._importers.weights import are_kept_apart, as_weight
 from rnnc._ir import limits
 from rnnc._ir.program import Program
 
@@ -72,11 +74,14 @@ class _Replay:
         self._fields = module.get("treespec_namedtuple_fields", {})
         self._in_tree, self._out_tree = (json.loads(call[key])[1] for key in ("in_spec", "out_spec"))
         self._stored: dict[str, torch.Tensor] = {}
+        self._parameters: dict[str, str] = {}  # each one's name in the model, by its name in the graph
         self._inputs: list[Json] = []
         for argument, spec in zip(archive.graph["inputs"], module["signature"]["input_specs"], strict=True):
             kind, entry = variant(spec)
             if kind in _STORED:
                 self._stored[entry["arg"]["name"]] = archive.tensors[entry[_STORED[kind]]]
+                if kind == "parameter":
+                    self._parameters[entry["arg"]["name"]] = entry["parameter_name"]
             else:
                 self._inputs.append(argument)
         kinds = {variant(spec)[0] for spec in module["signature"]["output_specs"]} - {"user_output"}
@@ -130,6 +135,8 @@ class _Replay:
         return dict(zip(self._names, [*positional, *keywords.values()], strict=True))
 
     def _call(self, values: dict[str, Any], arguments: dict[str, Any]) -> Any:
+        if is_tracing() and are_kept_apart():
+            values |= self._weights(values)
         tensors = {}
         for argument, given in zip(self._inputs, self._in_order(arguments), strict=True):
             kind, value = variant(argument)
@@ -142,6 +149,15 @@ class _Replay:
         opened = axes.constrain(self._archive, tensors, arguments, self._named) if is_tracing() else {}
         results = self._run(self._archive.graph, values | tensors, Thaw(opened) if opened else None)
         return self._nested(self._out_tree, iter(results))
+
+    def _weights(self, values: dict[str, Any]) -> dict[str, Any]:
+        """The parameters, as weights to fine-tune. Buffers and constants stay as they are."""
+        weights = {}
+        for key, name in self._parameters.items():
+            is_trainable = self._archive.graph["tensor_values"][key]["requires_grad"]
+            weight = as_weight(to_array(values[key]), name, name, is_trainable)
+            weights[key] = Proxy.of(weight, proxy_of(values[key]).width, born=0)
+        return weights
 
     def _in_order(self, arguments: dict[str, Any]) -> list[Any]:
         """The leaves of the arguments, with each dict's in the order that the archive has them."""
@@ -174,8 +190,9 @@ class _Replay:
     def _run(self, graph: Json, values: dict[str, Any], thaw: Thaw | None) -> list[Any]:
         for node in graph["nodes"]:
             if node["target"] == _WITHOUT_GRADIENTS:
-                _, body, *operands = (_decoded(item["arg"], values) for item in node["inputs"])
-                results = self._run(body, dict(zip(_names(body["inputs"]), operands, strict=True)), thaw)
+                is_enabled, body, *operands = (_decoded(item["arg"], values) for item in node["inputs"])
+                with torch.set_grad_enabled(bool(is_enabled) and are_kept_apart()):
+                    results = self._run(body, dict(zip(_names(body["inputs"]), operands, strict=True)), thaw)
             elif is_tracing():
                 with t.layer(_layer(node)):
                     results = _apply(self._converted[node["target"]], node, values, thaw)
