@@ -3,7 +3,7 @@
 import operator
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy import ndarray  # a lookup in NumPy's module is slow enough to show in a call's overhead
@@ -13,8 +13,12 @@ from rnnc._importers.options import is_count
 from rnnc._ir.program import Port
 from rnnc._ir.types import BOOL, INT, Array, DType
 from rnnc._runtime import memory
+from rnnc._runtime.autograd import refusing_backward
 
 _READABLE = 0x101  # NumPy's flags for C-contiguous and aligned
+
+# Whether any input of a call was a torch tensor. If some need a gradient, it is those tensors.
+AsTorch: TypeAlias = bool | tuple[Any, ...]
 
 
 class Converter:
@@ -29,19 +33,21 @@ class Converter:
         ]
         self._squeezed = [(index, port.squeezed) for index, port in enumerate(outputs) if port.squeezed]
 
-    def arrays(self, values: Sequence[Any]) -> tuple[list[Array], bool]:
-        """One array per input port, and whether any of the values was a torch tensor."""
+    def arrays(self, values: Sequence[Any]) -> tuple[list[Array], AsTorch]:
+        """One array per input port, and what `results` needs to know of the values."""
         arrays: list[Array] = []
-        from_torch = False
+        from_torch: AsTorch = False
         for port, ready in self._inputs:
             value = values[len(arrays)]
             if type(value) is not ndarray:
                 torch = sys.modules.get("torch")
                 if torch is not None and isinstance(value, torch.Tensor):
-                    from_torch = True
+                    from_torch = from_torch or True
                     try:
                         value = value.numpy()
                     except (TypeError, RuntimeError):
+                        if value.requires_grad:
+                            from_torch = (*tracked(from_torch), value)
                         value = _from_torch(value, port)
                 else:
                     value = convert(value, port)
@@ -49,14 +55,22 @@ class Converter:
             arrays.append(value if usable else convert(value, port))
         return arrays, from_torch
 
-    def results(self, arrays: list[Array], as_torch: bool) -> list[Any]:
+    def results(self, arrays: list[Array], as_torch: AsTorch) -> list[Any]:
         """The outputs with their ports' types. Takes `arrays` over."""
         for index, dtype in self._narrow:
             arrays[index] = arrays[index].astype(dtype)
         for index, axes in self._squeezed:
             shape = arrays[index].shape
             arrays[index] = arrays[index].squeeze(tuple(axis for axis in axes if shape[axis] == 1))
-        return [*map(sys.modules["torch"].from_numpy, arrays)] if as_torch else arrays
+        if not as_torch:
+            return arrays
+        tensors = [*map(sys.modules["torch"].from_numpy, arrays)]
+        return tensors if as_torch is True else refusing_backward(tensors, as_torch)
+
+
+def tracked(as_torch: AsTorch) -> tuple[Any, ...]:
+    """The inputs that need a gradient."""
+    return () if isinstance(as_torch, bool) else as_torch
 
 
 def convert(value: Any, port: Port) -> Array:

@@ -59,7 +59,8 @@ class Engine:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the model. Arguments and results nest as the source model's do.
 
-        Results are torch tensors if any argument is one, and NumPy arrays otherwise.
+        Results are torch tensors if any argument is one, and NumPy arrays otherwise. An engine has no
+        gradient, so `backward` through a result raises if an argument needs one.
         """
         arrays, as_torch = self._converter.arrays(self._signature.from_call(args, kwargs))
         return self._nest(self._converter.results(self._executable.run(arrays), as_torch))

@@ -16,7 +16,7 @@ from rnnc._ir.graph import Graph, Value
 from rnnc._ir.program import Branch
 from rnnc._ir.types import BOOL, INT, Array
 from rnnc._runtime import forks, memory
-from rnnc._runtime.arrays import Converter
+from rnnc._runtime.arrays import AsTorch, Converter
 from rnnc._runtime.nesting import Signature
 from rnnc._streaming import AxisChoice
 
@@ -29,7 +29,7 @@ class _Sequence:
     position: int
     arrays: list[Array]  # the inputs that the caller gave, without their batch axis
     sizes: dict[str, int]  # in a run of its own; sequences of equal shapes share the dict
-    as_torch: bool
+    as_torch: AsTorch
     is_named: bool
 
 

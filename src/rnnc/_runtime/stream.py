@@ -12,7 +12,7 @@ from rnnc._ir import dims
 from rnnc._ir.program import Port
 from rnnc._ir.types import Array
 from rnnc._runtime import forks
-from rnnc._runtime.arrays import convert, count_of
+from rnnc._runtime.arrays import AsTorch, convert, count_of, tracked
 from rnnc._runtime.specs import TensorSpec, specs, summary
 from rnnc._runtime.stepper import Buffers, Stepper
 
@@ -24,7 +24,7 @@ class Stream:
     """
 
     __module__ = "rnnc"
-    __slots__ = ("__weakref__", "_batch", "_buffers", "_locks", "_phase", "_state", "_stepper")
+    __slots__ = ("__weakref__", "_batch", "_buffers", "_locks", "_phase", "_state", "_stepper", "_tracked")
 
     def __init__(self, stepper: Stepper, batch: int) -> None:
         if not isinstance(stepper, Stepper):
@@ -54,13 +54,19 @@ class Stream:
         """Runs the next chunk. Arguments and results nest as the engine's do, without the state."""
         stepper = self._stepper
         arrays, as_torch = stepper.converter.arrays(stepper.signature.from_call(args, kwargs))
-        return stepper.nest(stepper.converter.results(self._step(arrays), as_torch))
+        results = self._step(arrays)
+        if as_torch and (as_torch is not True or self._tracked):
+            as_torch = self._track(as_torch)
+        return stepper.nest(stepper.converter.results(results, as_torch))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Runs the next chunk, with inputs and outputs by name."""
         stepper = self._stepper
         arrays, as_torch = stepper.converter.arrays(stepper.signature.from_names(inputs))
-        return dict(zip(stepper.output_names, stepper.converter.results(self._step(arrays), as_torch)))
+        results = self._step(arrays)
+        if as_torch and (as_torch is not True or self._tracked):
+            as_torch = self._track(as_torch)
+        return dict(zip(stepper.output_names, stepper.converter.results(results, as_torch)))
 
     def reset(self, rows: Any = None) -> None:
         """Starts rows again: all of them, or one, a list of them, or those where a boolean array is true."""
@@ -111,6 +117,8 @@ class Stream:
             except (InputError, UnsupportedError):
                 self._buffers, self._state = buffers, old
                 raise
+            if chosen is None:
+                self._tracked = ()
 
     def __copy__(self) -> "Stream":
         twin = Stream(self._stepper, self._batch)
@@ -141,6 +149,12 @@ class Stream:
         self._buffers = stepper.buffers(sizes) if set(stepper.symbols) <= set(sizes) else None
         self._state = [] if self._buffers is None else self._buffers.zeros()
         self._phase = 0
+        self._tracked: tuple[Any, ...] = ()
+
+    def _track(self, as_torch: AsTorch) -> AsTorch:
+        """Through the state, later results depend on the last chunk that needed a gradient."""
+        self._tracked = tracked(as_torch) or self._tracked
+        return self._tracked
 
     def _step(self, arrays: list[Array]) -> list[Array]:
         stepper = self._stepper

@@ -78,7 +78,7 @@ def run_batch(
     )
     result = run_step(method, batch, named, training, (count, outputs))
     if own is None:
-        return (float(result[0]), result[1]) if outputs else float(result)
+        return (result[0].item(), result[1]) if outputs else result.item()
     leaves: list[Any] = []
     return nester(flatten(result, leaves))([x.item() if x.ndim == 0 else x for x in leaves])
 
