@@ -57,7 +57,7 @@ def test_a_product_of_raw_inputs_stays_wide(front, mark):
 
 
 @pytest.mark.parametrize(("columns", "mark"), [(1023, None), (1024, "int8")])
-def test_a_huge_product_is_narrowed_whatever_it_reads(columns, mark):
+def test_a_huge_product_of_even_weights_is_narrowed_though_it_reads_raw_inputs(columns, mark):
     program = program_of(lambda x: x @ noise(1024, columns), tensor_type("rows", 1024))
     assert marks(round_weights(program, "int8")) == [mark]
 
@@ -78,6 +78,73 @@ def test_inputs_of_a_huge_range_keep_their_accuracy():
     model.stack.weight_ih_l0.div_(torch.tensor(scales))
     x = torch.tensor(noise(3, 20, 37) * scales)
     assert_close(rnnc.compile(model, (x,), precision="int8")(x), model(x), 2e-2)
+
+
+def stretched_features(layer, weight, inputs):
+    scales = torch.logspace(0, 8, inputs)
+    getattr(layer, weight).div_(scales.view(-1, *[1] * (getattr(layer, weight).ndim - 2)))
+    return layer, scales, 0
+
+
+def shifted_features(inputs, outputs, count):
+    layer, offsets = torch.nn.Linear(inputs, outputs), 2000.0 * (torch.arange(inputs) < count)
+    layer.bias -= layer.weight @ offsets
+    return layer, 1, offsets
+
+
+def stretched_inside():
+    first, (second, scales, _) = (
+        torch.nn.Linear(64, 64),
+        stretched_features(torch.nn.Linear(64, 48), "weight", 64),
+    )
+    first.weight *= scales[:, None]
+    return torch.nn.Sequential(torch.nn.Tanh(), first, torch.nn.ReLU(), second), 1, 0
+
+
+def tiny_channel():
+    layer, norm = torch.nn.Linear(64, 48, bias=False), torch.nn.BatchNorm1d(48, eps=1e-30)
+    layer.weight[7] *= 1e-7
+    norm.running_var[7] = 1e-14
+    return torch.nn.Sequential(torch.nn.Tanh(), layer, norm), 1, 0
+
+
+def filter_bank():
+    layer = torch.nn.Linear(1024, 1024, bias=False)
+    layer.weight.copy_(torch.eye(1024))
+    return torch.nn.Sequential(layer, torch.nn.Tanh()), torch.logspace(0, 8, 1024), 0
+
+
+# Each gives a model, and the scale and the offset of its features.
+UNEVEN = {
+    "decades": (64, lambda: stretched_features(torch.nn.GRU(64, 96), "weight_ih_l0", 64)),
+    "decades, huge": (1024, lambda: stretched_features(torch.nn.Linear(1024, 1024), "weight", 1024)),
+    "decades, inside": (64, stretched_inside),
+    "offsets": (64, lambda: shifted_features(64, 48, 64)),
+    "one offset, huge": (1024, lambda: shifted_features(1024, 1024, 1)),
+    "tiny channel": (64, tiny_channel),
+    "filter bank": (1024, filter_bank),
+}
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("float16", 1e-2), ("int8", 5e-2)])
+@pytest.mark.parametrize("name", UNEVEN)
+def test_what_would_lose_its_result_stays_wide(name, precision, tolerance):
+    torch.manual_seed(0)
+    features, make = UNEVEN[name]
+    with torch.no_grad():
+        model, scales, offsets = make()
+        x = torch.randn(30, features) * scales + offsets
+        got, expected = rnnc.compile(model.eval(), (x,), precision=precision)(x), model(x)
+    got, expected = (y[0] if isinstance(y, tuple) else y for y in (got, expected))
+    assert ((got - expected).abs().amax(0) <= 3 * tolerance * expected.std(0)).all()
+
+
+@narrow
+def test_an_embedding_keeps_features_of_unequal_scales(precision):
+    torch.manual_seed(0)
+    model, ids = torch.nn.Embedding(300, 32).requires_grad_(False), torch.arange(300)
+    model.weight *= torch.logspace(-8, 0, 32)
+    np.testing.assert_allclose(rnnc.compile(model, (ids,), precision=precision)(ids), model(ids), rtol=1e-3)
 
 
 def test_a_constant_that_is_also_read_directly_is_not_rounded():

@@ -13,6 +13,7 @@ from rnnc._ir.graph import Graph, Node, Op
 from rnnc._ir.program import Program
 from rnnc._ir.rounding import LEVELS, channel_codes
 from rnnc._ir.types import FLOAT, Array
+from rnnc._passes.offsets import relative_offsets
 from rnnc._passes.raw_inputs import raw_products
 from rnnc._passes.rewriting import Rewriter, rewrite
 from rnnc._reference import Interpreter
@@ -22,8 +23,26 @@ Precision: TypeAlias = Literal["float16", "int8"]
 
 _LEAST_DEPTH, _LEAST_SIZE = 16, 2048  # smaller products gain nothing
 _MOST_DEPTH = 2**31 // LEVELS**2  # a 32-bit sum cannot overflow
-_LEAST_RAW_SIZE = 1 << 20  # so large a product is the bulk of its model, whatever it reads
-_HALF_PEAKS = (2.0**-10, 65504.0)  # below, too many weights would be denormal in float16
+_HALF_PEAKS = (2.0**-14, 65504.0)  # the range of normal float16 numbers
+_MOST_OFFSET = 16  # see `relative_offsets`
+# Weights make up for the scales of the features that they read. So a feature whose weights are far below the
+# largest of their channels is probably far above the other features, and eight bits would lose both.
+_LEAST_FEATURE = 0.03
+# A product of raw inputs takes int8 only where it is the bulk of its model, and looks made for even features.
+_LEAST_RAW_SIZE, _LEAST_RAW_FEATURE, _MOST_RAW_OFFSET = 1 << 20, 0.15, 0.5
+
+
+class _Reading(NamedTuple):
+    """What the graph shows of the values that a product reads."""
+
+    is_raw: bool = False
+    offset: float = 0.0
+
+
+def _readings(graph: Graph, program: Program) -> dict[Node, _Reading]:
+    raw, offsets = raw_products(graph, program), relative_offsets(graph)
+    products = (node for node in graph.walk() if isinstance(node.op, ops.Contract))
+    return {node: _Reading(node in raw, offsets.get(node, 0.0)) for node in products}
 
 
 def mark_products(graph: Graph, program: Program) -> Graph:
@@ -31,35 +50,50 @@ def mark_products(graph: Graph, program: Program) -> Graph:
     wanted = program.precision
     if wanted is None:
         return graph
-    raw = raw_products(graph, program)
+    readings = _readings(graph, program)
 
     def mark(rewriter: Rewriter, node: Node, operands: list[Tensor]) -> list[Tensor] | None:
         if not isinstance(node.op, ops.Contract) or (weights := operands[1].known) is None:
             return None
-        if not _is_narrowed(weights, node.op.batch, wanted, node in raw):
+        if not _is_narrowed(weights, node.op.batch, wanted, readings[node]):
             return None
         return rewriter.emit(replace(node.op, precision=wanted), operands)
 
     return rewrite(graph, mark)
 
 
-def _is_narrowed(weights: Array, batch: int, precision: Precision, is_raw: bool) -> bool:
+def _is_narrowed(weights: Array, batch: int, precision: Precision, reading: _Reading) -> bool:
     """Batched products stay wide: grouped ones are small, and Winograd's would magnify the rounding."""
     depth = weights.size // max(weights.shape[-1], 1)
     if weights.size < _LEAST_SIZE or depth < _LEAST_DEPTH or any(n != 1 for n in weights.shape[:batch]):
         return False
+    if reading.offset > _MOST_OFFSET:
+        return False
     if precision == "float16":  # it rounds no activation, so raw inputs come to no harm
         return _suits_half(weights)
-    return _peak(weights) < np.inf and depth < _MOST_DEPTH and (not is_raw or weights.size >= _LEAST_RAW_SIZE)
+    if reading.is_raw and (weights.size < _LEAST_RAW_SIZE or reading.offset > _MOST_RAW_OFFSET):
+        return False
+    least = _LEAST_RAW_FEATURE if reading.is_raw else _LEAST_FEATURE
+    return depth < _MOST_DEPTH and _least_feature(weights.reshape(depth, -1)) >= least
 
 
-def _peak(weights: Array) -> float:
-    """NaN if any weight is, which fails every comparison."""
-    return float(max(-weights.min(), weights.max()))
+def _least_feature(matrix: Array) -> float:
+    """The least root mean square of a row that is not zero, with each column scaled to a peak of 1."""
+    sizes = np.abs(matrix)
+    peaks = sizes.max(0)
+    if not np.isfinite(peaks).all():
+        return 0.0
+    is_read = sizes.any(1)
+    sizes /= np.where(peaks > 0, peaks, 1)
+    squares = np.einsum("ij,ij->i", sizes, sizes) / max(np.count_nonzero(peaks), 1)
+    return float(np.sqrt(squares[is_read].min(initial=1)))
 
 
 def _suits_half(weights: Array) -> bool:
-    return _HALF_PEAKS[0] <= _peak(weights) <= _HALF_PEAKS[1]
+    """Whether the largest weight of each feature and of each channel keeps its digits. A NaN does not."""
+    sizes, axes = np.abs(weights), range(weights.ndim)
+    peaks = np.concatenate([sizes.max(tuple(other for other in axes if other != axis)) for axis in axes])
+    return bool(((peaks == 0) | ((peaks >= _HALF_PEAKS[0]) & (peaks <= _HALF_PEAKS[1]))).all())
 
 
 def round_weights(program: Program, precision: Precision) -> Program:
@@ -67,7 +101,7 @@ def round_weights(program: Program, precision: Precision) -> Program:
 
     Large matrices and embedding tables become int8 codes times scales, or else float16 values.
     """
-    finder = _UseFinder(raw_products(program.graph, program), precision)
+    finder = _UseFinder(_readings(program.graph, program), precision)
     finder.follow(program.graph, [None] * len(program.inputs))
     rounded: dict[Op, Op] = {}
     for constant, copy in finder.copies.items():
@@ -97,12 +131,12 @@ class _Weight(NamedTuple):
 class _UseFinder:
     """Follows each large constant into layers and loops, as far as what reads it."""
 
-    def __init__(self, raw: set[Node], precision: Precision) -> None:
-        self._raw, self._precision = raw, precision
+    def __init__(self, readings: dict[Node, _Reading], precision: Precision) -> None:
+        self._readings, self._precision = readings, precision
         self.copies: dict[ops.Constant, Array] = {}
         self.integer_matrices: dict[ops.Constant, list[Array]] = defaultdict(list)  # channels come last
         self.wide: set[ops.Constant] = set()  # multiplied or looked up, but not in integers
-        self.exact: set[ops.Constant] = set()  # also read by something else
+        self.exact: set[ops.Constant] = set()  # also read by something else, or not to be rounded
 
     def follow(self, graph: Graph, inputs: Sequence[_Weight | None]) -> None:
         weights = dict(zip(graph.inputs, inputs))
@@ -134,17 +168,19 @@ class _UseFinder:
             case ops.Broadcast(), [_Weight() as weight] if _feeds_only_products(graph, node):
                 return weight
             case ops.Contract(batch), [None, _Weight(constant, view)]:
-                self._use(constant, view, batch, node in self._raw)
+                self._use(constant, view, batch, self._readings[node])
             case ops.Contract(batch, 1), [_Weight(constant, view), None] if view.ndim == batch + 2:
-                self._use(constant, view.swapaxes(-1, -2), batch, node in self._raw)
+                self._use(constant, view.swapaxes(-1, -2), batch, self._readings[node])
             case ops.Take(0), [_Weight(constant, view), None] if view.ndim == 2:
-                self._use(constant, view.T, 0, False)
+                self._use(constant, view.T, 0, _Reading())
             case _:
                 self._keep(operands)
         return None
 
-    def _use(self, constant: ops.Constant, matrix: Array, batch: int, is_raw: bool) -> None:
-        if self._precision == "int8" and _is_narrowed(matrix, batch, "int8", is_raw):
+    def _use(self, constant: ops.Constant, matrix: Array, batch: int, reading: _Reading) -> None:
+        if reading.offset > _MOST_OFFSET:
+            self.exact.add(constant)
+        elif self._precision == "int8" and _is_narrowed(matrix, batch, "int8", reading):
             self.integer_matrices[constant].append(matrix)
         else:
             self.wide.add(constant)
