@@ -196,7 +196,7 @@ def test_ragged_rows_in_any_order(threads):
 
 def test_winograd_keeps_float32_accuracy_at_every_remainder():
     program = program_of(lambda x: conv(x, 48), tensor_type("B", 64, "H", "W"))
-    assert all_of(optimise(program), ops.Contract)[0].inputs[1].type.shape == (6, 6, 64, 48)
+    assert all_of(optimise(program), ops.Contract)[-1].inputs[1].type.shape == (6, 6, 64, 48)
     executable = Executable(program, 1)
     for shape in [(1, 64, 1, 2), (2, 64, 4, 5), (1, 64, 6, 8), (3, 64, 11, 18)]:
         assert_matches(executable, [abs(weights(*shape))], 5e-6)

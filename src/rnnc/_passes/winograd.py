@@ -2,6 +2,9 @@
 
 Tiles of 6x6 inputs are transformed, multiplied by the transformed weights in 36 independent products, and
 transformed back into 4x4 outputs. Each transform evaluates polynomials at the same few points.
+
+Every input of a tile enters every output, and cancels out only up to rounding. So a tile in which one pixel
+dwarfs another, or is not finite, is found as the model runs, and is worked out directly instead.
 """
 
 import numpy as np
@@ -9,9 +12,10 @@ import numpy as np
 from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._ir import dims
+from rnnc._ir.dims import Dim
 from rnnc._ir.graph import Graph, Node
 from rnnc._ir.types import Array
-from rnnc._passes.rewriting import Rewriter, rewrite
+from rnnc._passes.rewriting import Rewriter, made_by, rewrite
 from rnnc._trace import Tensor
 
 _LEAST_CHANNELS = 32  # with fewer, the transforms cost more than the products save
@@ -19,6 +23,8 @@ _OUT, _TAPS = 4, 3
 _IN = _OUT + _TAPS - 1
 # The points are 0, +-_NEAR, +-_FAR and infinity. Reciprocals near 1 keep the rounding error least.
 _NEAR, _FAR = 2 / 3, 3 / 2
+_MOST_CONTRAST = 16  # between the pixels of a tile; the rounding of the largest is then 3e-5 of the least
+_LARGEST = 1e25  # the transforms cannot overflow
 
 
 def use_winograd(graph: Graph) -> Graph:
@@ -35,8 +41,10 @@ def _suits(node: Node) -> bool:
     wide = dims.at_least(dims.minimum(channels, outputs), _LEAST_CHANNELS)
     # A last tile is mostly wasted on an image that is known to be thin.
     roomy = all(dims.at_least(size, _OUT - 1) is not False for size in node.outputs[0].type.shape[2:4])
-    plain = (groups, kernel) == (1, [_TAPS, _TAPS]) and Tensor(node.inputs[1]).known is not None
-    return bool(wide) and roomy and plain and _image(Tensor(node.inputs[0])) is not None
+    weights = Tensor(node.inputs[1]).known
+    if not wide or not roomy or (groups, kernel) != (1, [_TAPS, _TAPS]) or weights is None:
+        return False
+    return _image(Tensor(node.inputs[0])) is not None and bool(np.isfinite(weights).all())
 
 
 def _image(patches: Tensor) -> Tensor | None:
@@ -59,28 +67,66 @@ def _replace(rewriter: Rewriter, node: Node, operands: list[Tensor]) -> Tensor |
     assert x is not None and weights is not None
     _, batch, height, width, outputs = node.outputs[0].type.shape
     tiles = [dims.ceildiv(size, _OUT) for size in (height, width)]
-    x = _padded(x, [count * _OUT - size for count, size in zip(tiles, (height, width))])
-    x = t.transpose(x, [0, 2, 3, 1])  # [batch, height, width, channels]
+    x, margins = _margins(x, [count * _OUT - size for count, size in zip(tiles, (height, width))])
+    x = t.transpose(t.pad(x, margins), [0, 2, 3, 1])  # [batch, height, width, channels]
+    is_even = _even_tiles(x, margins, weights[0])
+    direct = _uneven_tiles(x, is_even, operands[1][0])
     for axis in (1, 2):
         x = t.stack(_into([t.narrow(x, axis - 4, start, tiles[axis - 1], _OUT) for start in range(_IN)]))
     y = t.contract(
         x, t.as_tensor(_transformed(weights[0])), batch=2
     )  # [across, down, batch, *tiles, outputs]
     y = t.stack(_back(list(y)), -2)  # [down, batch, *tiles, across, outputs]
-    y = t.stack(_back(list(y)), 2)
+    rows = [
+        t.where(t.expand_dims(is_even, 3, 4), row, direct[:, :, :, i]) for i, row in enumerate(_back(list(y)))
+    ]
+    y = t.stack(rows, 2)
     y = t.reshape(y, [1, batch, tiles[0] * _OUT, tiles[1] * _OUT, outputs])
     return t.narrow(t.narrow(y, 2, 0, height), 3, 0, width)
 
 
-def _padded(x: Tensor, extra: list[dims.Dim]) -> Tensor:
-    """With zeros after the rows and columns, in one go with the convolution's own padding."""
-    node = x.value.node
-    before, after = [0] * 4, [0, 0, *extra]
-    if node is not None and isinstance(node.op, ops.Pad) and node.op.value == 0:
-        return t.pad(
-            Tensor(node.inputs[0]), [(a, b + c) for a, b, c in zip(node.op.before, node.op.after, after)]
-        )
-    return t.pad(x, list(zip(before, after)))
+def _margins(x: Tensor, extra: list[Dim]) -> tuple[Tensor, list[tuple[Dim, Dim]]]:
+    """The image without the convolution's own padding, and that padding with `extra` after it.
+
+    Each output has some pixel of the image in its window, or else is cut off afterwards.
+    """
+    padded = made_by(x, ops.Pad)
+    if padded is not None and padded[0].value == 0:
+        widths = list(zip(padded[0].before, padded[0].after))
+        if widths[:2] == [(0, 0)] * 2 and all(n in range(_TAPS) for pair in widths for n in pair):
+            return padded[1][0], [(a, b + more) for (a, b), more in zip(widths[2:], extra)]
+    return x, [(0, more) for more in extra]
+
+
+def _tiled(x: Tensor) -> Tensor:
+    """[batch, height, width, ...] to [batch, *tiles, ..., down, across]."""
+    return t.windows(t.windows(x, 1, _IN, _OUT), 2, _IN, _OUT)
+
+
+def _even_tiles(x: Tensor, margins: list[tuple[Dim, Dim]], weights: Array) -> Tensor:
+    """[batch, *tiles]. A pixel's size is the most that one of its channels can add to an output."""
+    sizes = t.max(abs(x) * np.abs(weights).max((0, 1, 3)), -1)
+    for axis, (before, after) in enumerate(margins, 1):
+        sizes = t.narrow(sizes, axis, before, sizes.shape[axis] - before - after)
+    largest = t.max(_tiled(t.pad(sizes, margins)), (-2, -1))
+    least = t.min(_tiled(t.pad(sizes, margins, np.inf)), (-2, -1))
+    return largest <= t.minimum(least * _MOST_CONTRAST, _LARGEST)
+
+
+def _uneven_tiles(x: Tensor, is_even: Tensor, weights: Tensor) -> Tensor:
+    """[batch, *tiles, down, across, outputs]: the plain convolution, and zeros for even tiles."""
+
+    def convolved(tile: Tensor) -> list[Tensor]:
+        patches = t.windows(t.windows(tile, 1, _TAPS), 2, _TAPS)
+        return [t.contract(t.moveaxis(patches, 0, -1), weights, depth=3)]
+
+    def each(_: list[Tensor], items: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        tile, skips = items
+        if skips.ndim:
+            return t.scan(each, [], items)
+        return [], t.cond(skips, lambda: [t.zeros([_OUT, _OUT, weights.shape[-1]])], lambda: convolved(tile))
+
+    return each([], [_tiled(x), is_even])[1][0]
 
 
 def _into(d: list[Tensor]) -> list[Tensor]:
