@@ -6,7 +6,7 @@ from helpers import program_of, tensor_type
 from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._backends.cpu import targets
-from rnnc._ir.types import BOOL, FLOAT, INT
+from rnnc._ir.types import BOOL, DOUBLE, FLOAT, INT
 from rnnc._library import activations, convolution, norms, pooling
 from rnnc._loops.schedule import RULES
 from rnnc._runtime.executable import Executable
@@ -88,6 +88,7 @@ SPECIAL = {
     INT: [0, 1, -1, 7, -7, 3, 2**40, 2**63 - 1, -(2**63)],
     BOOL: [False, True],
 }
+SPECIAL[DOUBLE] = SPECIAL[FLOAT]
 
 
 @pytest.mark.parametrize("target", [HOST, TARGETS[-1]], ids=["host", "last"])
@@ -101,7 +102,7 @@ def test_elementwise_functions_on_special_values(name, dtype, target):
     with np.errstate(all="ignore"):
         expected = ops.FUNCTIONS[name].reference(*(a.astype("f8") if a.dtype == "f4" else a for a in arrays))
     if got.dtype.kind == "f":
-        np.testing.assert_allclose(got, expected, rtol=2e-6)
+        np.testing.assert_allclose(got, expected.astype(got.dtype), rtol=2e-6)
     else:
         np.testing.assert_array_equal(got, expected)
 

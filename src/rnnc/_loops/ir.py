@@ -187,6 +187,7 @@ class Function:
     body: list[Statement] = field(default_factory=list)
     shares: bool = False  # whether it sees PART and PARTS, and does only that share of its work
     source: str = ""
+    keeps_denormals: bool = False  # of an entry; otherwise all that it calls takes them for zero
 
 
 def is_equal(a: Dim, b: Dim) -> Dim:

@@ -13,6 +13,7 @@ from rnnc._ir.graph import Graph, Guard
 from rnnc._loops import contractions, ir, scans  # noqa: F401 (scans only registers a rule)
 from rnnc._loops.addresses import Addresses, Weights
 from rnnc._loops.calls import CallWriter
+from rnnc._loops.denormals import needs_denormals
 from rnnc._loops.forks import fork_scans
 from rnnc._loops.fusion import Block, drop_unread_stores
 from rnnc._loops.machine import Machine
@@ -68,5 +69,5 @@ def lower(
     report.clear(code)
     CallWriter(machine, threads, addresses, report).block(code, schedule, threads)
     sizes = [dims.from_atom(symbol) for symbol in sorted(symbols, key=lambda symbol: symbol.name)]
-    entry = ir.Function("model", addresses.roots, sizes, code.body)
+    entry = ir.Function("model", addresses.roots, sizes, code.body, keeps_denormals=needs_denormals(graph))
     return Module(entry, names.long(report.bytes + plan.size), addresses.weights, report)

@@ -9,6 +9,8 @@ from rnnc._ir.types import FLOAT, Array
 from rnnc._passes.rewriting import Rewriter, made_by, rewrite, spread_constant
 from rnnc._trace import Tensor
 
+_LARGEST_FACTOR = 1e15  # beyond it, or its inverse, the weights could overflow or vanish
+
 
 def fold_scales(graph: Graph) -> Graph:
     return rewrite(graph, _fold)
@@ -21,7 +23,9 @@ def _fold(rewriter: Rewriter, node: Node, operands: list[Tensor]) -> Tensor | No
         return None
     x, constant = found
     if node.op == ops.Elementwise("mul"):
-        return _scaled(rewriter, x, constant)
+        sizes = np.abs(constant[constant != 0])
+        is_moderate = ((sizes > 1 / _LARGEST_FACTOR) & (sizes < _LARGEST_FACTOR)).all()
+        return _scaled(rewriter, x, constant) if is_moderate else None
     inner = _with_constant(x, "add") if rewriter.is_sole_use(x) else None
     # Only biases are summed: elsewhere, adding and then taking away a constant may be meant to round.
     return inner[0] + (inner[1] + constant) if inner is not None and _is_product(inner[0]) else None

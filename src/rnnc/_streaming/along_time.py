@@ -174,9 +174,13 @@ def total(
     part = fold(*(flow.chunk for flow in flows))
     has_head = flows[0].head is not None
     initial = fold(*(flow.head for flow in flows)) if has_head else t.full(part.shape, neutral, part.dtype)
-    earlier, state = step.carry("total", initial, rows)
+    # Over many chunks, the rounding of a float32 sum would build up.
+    kept = t.DOUBLE if function == "add" and part.dtype.is_float else part.dtype
+    earlier, state = step.carry("total", t.cast(initial, kept), rows)
     state.following = apply(function, earlier, part)
-    return SoFar(state.following, current_source(), "it combines all frames along the time axis")
+    return SoFar(
+        t.cast(state.following, part.dtype), current_source(), "it combines all frames along the time axis"
+    )
 
 
 def _blamed(flow: Flow) -> str:

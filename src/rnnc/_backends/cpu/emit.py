@@ -37,7 +37,7 @@ define internal i64 @rnnc.floordiv(i64 %a, i64 %b) alwaysinline ATTRIBUTES {
 
 def emit_module(entry: ir.Function, target: Target) -> str:
     """Defines `ENTRY`, which takes the entry's arguments and leaves the float flags as they were."""
-    module = _Module(target)
+    module = _Module(target, entry.keeps_denormals)
     name = module.define(entry)
     parameters = _parameters(entry)
     text = "".join(module.texts)
@@ -47,11 +47,17 @@ def emit_module(entry: ir.Function, target: Target) -> str:
         _FLOOR_DIVISION.replace("ATTRIBUTES", target.attributes),
         flags.definitions(target),
         f"define internal void @{ENTRY}({parameters}) {target.attributes} {{",
-        "  %flags = call i64 @rnnc.flush_denormals()",
-        f"  call void @{name}({parameters})",
-        "  call void @rnnc.restore_flags(i64 %flags)",
+        *_with_flags("keep" if entry.keeps_denormals else "flush", f"  call void @{name}({parameters})"),
         "  ret void\n}\n",
     ])  # fmt: skip
+
+
+def _with_flags(action: str, call: str) -> list[str]:
+    return [
+        f"  %flags = call i64 @rnnc.{action}_denormals()",
+        call,
+        "  call void @rnnc.restore_flags(i64 %flags)",
+    ]
 
 
 def _parameters(function: ir.Function) -> str:
@@ -61,8 +67,8 @@ def _parameters(function: ir.Function) -> str:
 
 
 class _Module:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, keeps_denormals: bool) -> None:
+        self.target, self.keeps_denormals = target, keeps_denormals
         self.texts: list[str] = []
         self._names: dict[str, str] = {}  # by text, so that equal kernels are compiled once
 
@@ -84,7 +90,9 @@ class _Module:
             type, register = parameter.split()
             lines.append(f"  %word{index} = getelementptr i64, ptr %words, i64 {index}")
             lines.append(f"  {register} = load {type}, ptr %word{index}")
-        return "\n".join([*lines, f"  call void @{name}({_parameters(function)})", "  ret void\n}\n"])
+        call = f"  call void @{name}({_parameters(function)})"
+        lines += _with_flags("keep", call) if self.keeps_denormals else [call]  # workers flush by default
+        return "\n".join([*lines, "  ret void\n}\n"])
 
 
 class _Function:

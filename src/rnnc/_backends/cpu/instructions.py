@@ -13,7 +13,8 @@ SCALARS: dict[Element, str] = {FLOAT: "float", DOUBLE: "double", INT: "i64", BOO
 SCALARS |= {Narrow.HALF: "half", Narrow.INT8: "i8", Narrow.INT16: "i16", Narrow.INT32: "i32"}
 STORED = SCALARS | {BOOL: "i8"}
 
-_FLOAT_BINARY = {"add": "fadd contract", "sub": "fsub contract", "mul": "fmul contract", "div": "fdiv"}
+# Each rounds on its own, as in the frameworks. Fused, mean(x * x) - mean(x) * mean(x) could fall below zero.
+_FLOAT_BINARY = {name: f"f{name}" for name in ("add", "sub", "mul", "div")}
 _FLOAT_BINARY |= {"eq": "fcmp oeq", "ne": "fcmp une", "lt": "fcmp olt", "le": "fcmp ole"}
 _INT_BINARY = {name: name for name in ("add", "sub", "mul", "and", "or", "xor")}
 _INT_BINARY |= {"eq": "icmp eq", "ne": "icmp ne", "lt": "icmp slt", "le": "icmp sle"}

@@ -7,6 +7,7 @@ from itertools import product
 
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
+from rnnc._ir.types import DOUBLE, FLOAT
 from rnnc._loops import ir
 from rnnc._loops.formulas import cost, map_views, views_of
 from rnnc._loops.ir import PART, PARTS, Vector
@@ -17,6 +18,7 @@ from rnnc._loops.steps import Kernel, Reduction
 from rnnc._loops.views import View, merged_shape, reshaped
 
 _UNROLLED_DEPTH = 9  # a fold this short is written out
+_MOST_FLOAT_TERMS = 512  # in one lane of a sum; with more, its rounding would build up to 1e-5
 
 
 def generate_nest(code: KernelCode, kernel: Kernel, machine: Machine, shares: bool) -> None:
@@ -47,6 +49,8 @@ def _slides(total: Reduction, rank: int, axis: int) -> bool:
     size = total.depth[-1]
     if axis != rank - 1 or rank < 2 or not isinstance(size, int) or not 3 <= size <= _UNROLLED_DEPTH:
         return False
+    if _needs_doubles(total, 1):
+        return False
     strides = [(view.strides[axis - 1], view.strides[-1]) for view in views_of(total.formula)]
     return all(outer in (0, inner, 2 * inner) for outer, inner in strides) and any(o != 0 for o, _ in strides)
 
@@ -68,8 +72,7 @@ def _generate_sliding(
                 loads: dict[ir.Load, Vector] = {}
                 for tap, (index, register) in product(range(nominal(total.depth[-1])), zip(indices, sums)):
                     elements = Elements(code, at_index([*index, *inner, tap], axis), lanes, loads=loads)
-                    operands = (register, elements.value(total.formula))
-                    code.add(ir.Set(register, ir.Compute(total.function, operands, dtype, lanes)))
+                    code.add(_folded_in(total.function, register, elements.value(total.formula)))
             for index, register in zip(indices, sums):
                 for store in Elements(code, at_index(index, axis), lanes, register).results(kernel):
                     code.add(store)
@@ -201,14 +204,34 @@ def _runs(
             yield position, 1
 
 
+def _needs_doubles(total: Reduction, lanes: int) -> bool:
+    """Whether it is a sum of floats that may be long, even when shared among `lanes`."""
+    is_short = dims.at_least(_MOST_FLOAT_TERMS * lanes, dims.product(total.depth))
+    return total.function == "add" and total.formula.dtype == FLOAT and not is_short
+
+
+def _folded_in(function: str, register: ir.Register, value: Vector) -> ir.Set:
+    dtype, lanes = register.dtype, register.lanes
+    if value.dtype != dtype:
+        value = ir.Compute("to_double", (value,), dtype, lanes)
+    if function == "add" and dtype == FLOAT and isinstance(value, ir.Compute) and value.function == "mul":
+        return ir.Set(register, ir.Compute("fma", (*value.operands, register), dtype, lanes))
+    return ir.Set(register, ir.Compute(function, (register, value), dtype, lanes))
+
+
 def _fold(
     code: KernelCode, total: Reduction, index: list[Dim], axis: int, lanes: int, width: int, machine: Machine
 ) -> Vector:
-    dtype, rank = total.formula.dtype, len(index)
+    rank = len(index)
+    is_widened = _needs_doubles(total, 1 if axis < rank else min(width, nominal(total.depth[axis - rank])))
+    dtype = DOUBLE if is_widened else total.formula.dtype
 
     def fold_in(register: ir.Register, inner: list[Dim]) -> None:
         value = Elements(code, at_index(index + inner, axis), register.lanes).value(total.formula)
-        code.add(ir.Set(register, ir.Compute(total.function, (register, value), dtype, register.lanes)))
+        code.add(_folded_in(total.function, register, value))
+
+    def finished(result: Vector) -> Vector:
+        return code.register(ir.Compute("to_float", (result,), FLOAT, result.lanes) if is_widened else result)
 
     def start(lanes: int) -> ir.Register:
         return code.register(ir.Number(total.neutral, dtype, lanes))
@@ -217,7 +240,7 @@ def _fold(
         register = start(lanes)
         for inner in _unrolled_nest(code, list(total.depth)):
             fold_in(register, inner)
-        return register
+        return finished(register)
 
     along = axis - rank
     size = total.depth[along]
@@ -233,7 +256,7 @@ def _fold(
     combined: Vector = result
     for other in others:
         combined = ir.Compute(total.function, (combined, other), dtype, 1)
-    return code.register(combined)
+    return finished(combined)
 
 
 def _unrolled_nest(code: KernelCode, sizes: list[Dim]) -> Iterator[list[Dim]]:

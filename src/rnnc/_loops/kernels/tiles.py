@@ -22,6 +22,8 @@ MOST_BLOCK_ROWS = 192
 _UNROLL = 4
 _SMALL_TILE = 12  # registers; a larger one already hides the loop's own instructions
 _NEAR_BYTES = 8192
+# A sum that may be longer than this is taken in blocks, so that its rounding does not build up.
+_MOST_TERMS, _BLOCK_TERMS = 8192, 1024
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class Tiles:
         self, lefts: list[Address], rights: list[Address], loaded: list[int], ahead: Lookahead | None
     ) -> list[list[ir.Vector]]:
         code, product = self.code, self.product
-        *outer_sizes, size = product.depth_shape
+        size = product.depth_shape[-1]
         left_strides, right_strides = (
             product.left.strides[-product.depth :],
             product.right.strides[-product.depth - 1 : -1],
@@ -103,7 +105,7 @@ class Tiles:
         sets = max(min(math.ceil(BUSY_ACCUMULATORS / registers), self.accumulators // registers, unroll), 1)
         zeros: list[ir.Vector] = [ir.Number(0, self.sum_type, n) for n in loaded]
         starts = [self._cancelled_offsets(rights) if self.has_offset else zeros] + [zeros] * (sets - 1)
-        sums = [[list(map(code.register, start)) for _ in lefts] for start in starts]
+        sums: list[list[list[Register]]] = []  # by set, row and vector
         panels = rights[:: max(self.panel // self.lanes, 1)]
         fetched = [] if ahead is None else [self._first_fetched(at, ahead, len(panels)) for at in panels]
         step_bytes = self.panel * self.group * self.weight_type.numpy.itemsize
@@ -117,16 +119,38 @@ class Tiles:
                     code.add(ir.Prefetch(first + place + line // self.weight_type.numpy.itemsize))
             self._step([left + a for left in lefts], [right + b for right in rights], sums[offset % sets])
 
-        for outer in code.nest([(0, count) for count in outer_sizes]):
-            done = size // unroll * unroll
-            for position in code.loop(0, done, unroll):
-                for offset in range(unroll):
-                    step([*outer, position], offset)
-            for offset in range(nominal(size - done)):
-                step([*outer, done], offset)
-        return [
-            [_added([each[r][v] for each in sums]) for v in range(len(rights))] for r in range(len(lefts))
-        ]
+        def add_up(before: list[Dim], ranges: list[tuple[Dim, Dim]]) -> list[list[ir.Vector]]:
+            """Over one index of the first axes of the depth, and `ranges` of the others."""
+            sums[:] = [[list(map(code.register, start)) for _ in lefts] for start in starts]
+            (first, stop), rest = ranges[-1], nominal(size % unroll)
+            for outer in code.nest(ranges[:-1]):
+                for position in code.loop(first, dims.minimum(stop, size - rest), unroll):
+                    for offset in range(unroll):
+                        step([*before, *outer, position], offset)
+                for _ in code.loop(0, ir.is_equal(stop, size) if rest else 0):
+                    for offset in range(rest):
+                        step([*before, *outer, size - rest], offset)
+            return [[_added(list(parts)) for parts in zip(*rows)] for rows in zip(*sums)]
+
+        ranges: list[tuple[Dim, Dim]] = [(0, count) for count in product.depth_shape]
+        if (axis := self._axis_in_blocks()) is None:
+            return add_up([], ranges)
+        totals = [list(map(code.register, zeros)) for _ in lefts]
+        length = product.depth_shape[axis]
+        block = max(_BLOCK_TERMS // nominal(dims.product(product.depth_shape[axis + 1 :])), 1)
+        for before in code.nest(ranges[:axis]):
+            for first in code.loop(0, length, block):
+                stop = code.let("stop", dims.minimum(first + block, length))
+                parts = add_up(before, [(first, stop), *ranges[axis + 1 :]])
+                for total, part in zip(itertools.chain(*totals), itertools.chain(*parts)):
+                    code.add(ir.Set(total, _added([total, code.register(part)])))
+        return [list(row) for row in totals]
+
+    def _axis_in_blocks(self) -> int | None:
+        """The last axis of the depth from which on there may be too many terms."""
+        shape = self.product.depth_shape
+        long = [a for a in range(len(shape)) if not dims.at_least(_MOST_TERMS, dims.product(shape[a:]))]
+        return long[-1] if long and self.sum_type == FLOAT else None
 
     def _cancelled_offsets(self, rights: list[Address]) -> list[ir.Vector]:
         """See `pack`."""
