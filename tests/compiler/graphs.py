@@ -102,7 +102,9 @@ def recurrence(generator, x, pool, depth):
         alike = [y for y in inner if y.shape == state[0].shape]
         return [t.tanh(0.3 * alike[-1] + items[0]), generator.choice(alike) * 0.5], [inner[-1]]
 
-    finals, stacks = t.scan(step, [x[0], t.zeros(x.shape[1:])], [x], reverse=generator.random() < 0.5)
+    finals, stacks = t.scan(
+        step, [x[0], t.zeros(x.shape[1:], x.dtype)], [x], reverse=generator.random() < 0.5
+    )
     pool.extend(finals)
     return stacks[0]
 

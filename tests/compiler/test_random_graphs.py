@@ -11,7 +11,7 @@ from compiler.native import check
 from helpers import tensor_type
 
 from rnnc._backends.cpu import targets
-from rnnc._ir.types import BOOL
+from rnnc._ir.types import BOOL, DOUBLE
 
 SEEDS = range(*map(int, os.environ.get("RNNC_RANDOM_GRAPHS", "0:150").split(":")))
 
@@ -21,6 +21,16 @@ def random_target(generator):
     target = targets.named(generator.choice(targets.runnable_names()))
     caches = generator.choice([{}, {"l1": 256, "l2": 4096}, {"l1": 256}])
     return replace(target, machine=replace(target.machine, **caches))
+
+
+@pytest.mark.parametrize("seed", SEEDS[::5])
+def test_graphs_of_doubles_agree_with_the_interpreter(seed):
+    generator = random.Random(-seed)
+    width, batch = generator.choice([1, 3, 8, 18, 40]), generator.choice(["B", "B", 1, 4])
+    sizes = [{"T": generator.randint(1, top), "B": generator.randint(1, top)} for top in (2, 14)]
+    types = tensor_type("T", batch, width, dtype=DOUBLE), tensor_type(batch, width, dtype=DOUBLE)
+    options = {"threads": generator.choice([1, 3]), "target": random_target(generator), "tolerance": 1e-11}
+    check(random_function(seed), *types, sizes=sizes, **options)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -5,13 +5,15 @@ from dataclasses import replace
 import emulation
 import numpy as np
 import pytest
-from helpers import assert_close
+from helpers import assert_close, program_of, tensor_type
 from precision.networks import NETWORKS, case, noise
 from precision.test_arithmetic import ROWS, assert_right, product, uneven
 
+from rnnc import _trace as t
 from rnnc._backends.cpu import targets
 from rnnc._ir import dims
 from rnnc._ir.binding import bind_sizes
+from rnnc._reference import interpret
 from rnnc._runtime import bridge
 from rnnc._runtime.executable import Executable
 from rnnc._runtime.image import build_image
@@ -49,13 +51,13 @@ def emulated(program, name, folder):
 
     def call(x):
         sizes, interface = bind_sizes(program, [x.shape]), image.interface
-        outputs = [np.full([dims.evaluate(d, sizes) for d in y], np.nan, "f4") for y in interface.largest]
+        outputs = [np.full([dims.evaluate(d, sizes) for d in y], np.nan, x.dtype) for y in interface.largest]
         workspace = np.full(dims.evaluate(interface.workspace, sizes), 0xFF, np.uint8)
         frame = np.array([0, 0, *(sizes[name] for name in interface.symbols)], np.int64)
         blocks = [image.weights, x, *outputs, workspace, frame]
         given = b"".join(block.nbytes.to_bytes(8, "little") + block.tobytes() for block in blocks)
         written, y = emulation.run(binary, stdin=given), outputs[0]
-        return np.frombuffer(written, "f4", y.size, image.weights.nbytes + x.nbytes).reshape(y.shape)
+        return np.frombuffer(written, x.dtype, y.size, image.weights.nbytes + x.nbytes).reshape(y.shape)
 
     return call
 
@@ -80,6 +82,20 @@ def test_the_arithmetic_on_neon(precision, target, tmp_path):
     y = call(x)
     assert not y[0].any()
     assert np.isnan(y[1]).all()
+
+
+def test_doubles_on_neon(tmp_path):
+    def model(x):
+        y = (
+            t.tanh(x @ noise(53, 19))
+            + t.sin(x[:, :19] * 1e9)
+            + t.erfc(x[:, 1:20])
+            + t.fmod(x[:, 2:21] * 1e9, 7)
+        )
+        return t.power(t.sigmoid(y), t.log1p(abs(y)))
+
+    program, x = program_of(model, tensor_type("rows", 53, dtype=t.DOUBLE)), noise(9, 53).astype("f8")
+    assert_close(emulated(program, "neon", tmp_path)(x), interpret(program, x)[0], 1e-13)
 
 
 @pytest.mark.parametrize("lanes", [4, 16])

@@ -57,7 +57,7 @@ def _elementwise(site: Site, op: ops.Elementwise) -> Terms:
         case "to_float" | "to_double" | "round_half" | "round_bfloat":
             return [t.cast(g, a.dtype)]
         case "fmod":
-            return g, scaled(g, -t.trunc(a / b))
+            return g, scaled(g, -t.round((a - y) / b))
         case "pow":  # at a base or an exponent of 0, the slopes are PyTorch's
             by_base, by_exponent = b * a ** (b - 1), y * t.log(a)
             return scaled(g, t.where(b == 0, 0, by_base)), scaled(

@@ -33,8 +33,10 @@ class Reduce(Op):
         (x,) = operands
         function = FUNCTIONS[self.function].reference
         assert isinstance(function, np.ufunc)
+        wide = np.float64 if x.dtype.kind == "f" else None  # NumPy's float32 sums drift along outer axes
         with np.errstate(all="ignore"):
-            return [np.asarray(function.reduce(x, self.axes, initial=self.neutral(DType.of(x.dtype))))]
+            total = function.reduce(x, self.axes, wide, initial=self.neutral(DType.of(x.dtype)))
+            return [np.asarray(total, x.dtype)]
 
     def axis_map(self, *operands: TensorType) -> AxisMap:
         return tuple((axis,) for axis in range(operands[0].rank) if axis not in self.axes)
