@@ -33,6 +33,7 @@ class Stream:
         self._locks = [Lock()]
         self._buffers: Buffers | None
         self._state: list[Array]
+        self._tracked: tuple[Any, ...]
         self._start()
 
     @property
@@ -149,7 +150,7 @@ class Stream:
         self._buffers = stepper.buffers(sizes) if set(stepper.symbols) <= set(sizes) else None
         self._state = [] if self._buffers is None else self._buffers.zeros()
         self._phase = 0
-        self._tracked: tuple[Any, ...] = ()
+        self._tracked = ()
 
     def _track(self, as_torch: AsTorch) -> AsTorch:
         """Through the state, later results depend on the last chunk that needed a gradient."""

@@ -96,12 +96,11 @@ def compiled_for(
 
 def _current(model: Layer, store: str) -> _Engines:
     engines: _Engines | None = vars(model).get(store)
-    snapshot = Snapshot(model, store == ENGINES)
-    if engines is None or not engines.snapshot.matches(snapshot):
+    if engines is None or not engines.snapshot.is_current():
         with tracing():  # another thread's trace may be half way through making parameters
-            engines, snapshot = vars(model).get(store), Snapshot(model, store == ENGINES)
-            if engines is None or not engines.snapshot.matches(snapshot):
-                engines = vars(model)[store] = _Engines(snapshot)
+            engines = vars(model).get(store)
+            if engines is None or not engines.snapshot.is_current():
+                engines = vars(model)[store] = _Engines(Snapshot(model, store == ENGINES))
     return engines
 
 

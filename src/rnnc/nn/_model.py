@@ -16,6 +16,7 @@ from rnnc._ir.types import Array
 from rnnc._trace.builder import current_source, is_tracing
 from rnnc._trace.tensor import copied
 from rnnc.nn import _checkpoints, _engines, _fit, _modes, _training
+from rnnc.nn._names import is_built_in
 from rnnc.nn._optimizers import Optimizer
 from rnnc.nn._parameter import Parameter, Statistic
 from rnnc.nn._programs import Method, program_for_options
@@ -27,7 +28,7 @@ from rnnc.tensor._trees import flatten
 class Model(Layer):
     """Keep layers and parameters in attributes, and write `forward` with them and `rnnc.tensor`.
 
-    Calling a model with arrays compiles it and runs it. It compiles again only when a weight or an attribute
+    Calling a model with arrays compiles it and runs it. It compiles again only when a weight or a setting
     has changed, or for arguments of another kind. Inside another model's `forward` it becomes part of that.
     """
 
@@ -174,6 +175,8 @@ class Model(Layer):
     def __setattr__(self, name: str, value: Any) -> None:
         """An array that is put in a parameter's place becomes its value."""
         held = vars(self).get(name)
+        if name in ("trainable", "requires_grad") and is_built_in(self):
+            raise InputError(f"a layer has no setting {name!r}; call its freeze() or unfreeze()")
         if isinstance(held, Parameter) and not isinstance(value, Parameter | None):
             held._store(held._checked(value, f"parameter {name!r}"))
         else:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from functools import reduce
+from collections.abc import Callable
+from functools import partial, reduce
 from operator import add
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -17,11 +18,37 @@ from rnnc._ir.types import Array
 from rnnc._trace import Tensor
 from rnnc._trace.tensor import emit
 from rnnc.nn import _checks
+from rnnc.nn._names import is_built_in
 from rnnc.nn._parameter import Parameter, owned
 from rnnc.nn._scope import Layer, members
 from rnnc.nn._variables import Recording, Variable, recording
 
 _LARGEST = float(np.finfo(np.float32).max)
+_RATE = ("learning_rate", "lr")
+
+
+def _betas(name: str, given: Any) -> tuple[float, ...]:
+    pair = given if isinstance(given, tuple | list) else ()
+    betas = tuple(_checks.number(f"each of {name}", beta, 0, 1) for beta in pair)
+    if len(betas) != 2 or 1 in betas:
+        raise InputError(f"{name} must be two numbers below 1, not {given!r:.80}")
+    return betas
+
+
+def _clip_norm(name: str, given: Any) -> float | None:
+    if given is not None and _checks.number(name, given, 0) == 0:
+        raise InputError(f"{name} must be above 0; None turns it off")
+    return given and float(given)
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "weight_decay": partial(_checks.number, low=0, high=_LARGEST),
+    "clip_norm": _clip_norm,
+    "momentum": partial(_checks.number, low=0, high=1),
+    "nesterov": _checks.flag,
+    "betas": _betas,
+    "eps": partial(_checks.number, low=1e-37, high=_LARGEST),
+}
 
 
 class _Gradient:
@@ -58,14 +85,24 @@ class Slots:
 class Optimizer(Layer):
     """A subclass gives the first state of a parameter, and its update."""
 
+    _settings: ClassVar[tuple[str, ...]] = ("weight_decay", "clip_norm")
+
     def __init__(self, learning_rate: float, weight_decay: float, clip_norm: float | None) -> None:
         self._rate = Variable(None)
         self._slots = Slots()
         self.learning_rate = learning_rate
-        self.weight_decay = _checks.number("weight_decay", weight_decay, 0, _LARGEST)
-        if clip_norm is not None and _checks.number("clip_norm", clip_norm, 0) == 0:
-            raise InputError("clip_norm must be above 0; None turns it off")
+        self.weight_decay = weight_decay
         self.clip_norm = clip_norm
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Settings are checked whenever they are set, and a misspelt one is refused."""
+        if name in self._settings:
+            value = _CHECKS[name](name, value)
+        elif name not in _RATE and not name.startswith("_") and is_built_in(self):
+            raise InputError(
+                f"{type(self).__name__} has no setting {name!r}; it has {[*_RATE, *self._settings]}"
+            )
+        super().__setattr__(name, value)
 
     @property
     def learning_rate(self) -> float:
@@ -77,6 +114,8 @@ class Optimizer(Layer):
     def learning_rate(self, value: float) -> None:
         _require_no_step()
         self._rate._store(np.array(_checks.number("learning_rate", value, 0, _LARGEST), np.float32))
+
+    lr = learning_rate  # PyTorch's name
 
     def minimize(self, loss: Tensor, parameters: Any = None) -> None:
         """In a model's `train_step`: updates the trainable parameters that `loss` depends on.
@@ -123,6 +162,8 @@ class Optimizer(Layer):
 class SGD(Optimizer):
     """Stochastic gradient descent. `clip_norm` bounds the norm of all the gradients taken together."""
 
+    _settings = (*Optimizer._settings, "momentum", "nesterov")
+
     def __init__(
         self,
         learning_rate: float,
@@ -133,7 +174,7 @@ class SGD(Optimizer):
         clip_norm: float | None = None,
     ) -> None:
         super().__init__(learning_rate, weight_decay, clip_norm)
-        self.momentum = _checks.number("momentum", momentum, 0, 1)
+        self.momentum = momentum
         if nesterov and not momentum:
             raise InputError("nesterov=True needs a momentum above 0")
         self.nesterov = nesterov
@@ -154,6 +195,8 @@ class SGD(Optimizer):
 class Adam(Optimizer):
     """Adam. Its `weight_decay` is added to the gradient; `clip_norm` is as in `SGD`."""
 
+    _settings = (*Optimizer._settings, "betas", "eps")
+
     def __init__(
         self,
         learning_rate: float = 1e-3,
@@ -164,11 +207,8 @@ class Adam(Optimizer):
         clip_norm: float | None = None,
     ) -> None:
         super().__init__(learning_rate, weight_decay, clip_norm)
-        pair = betas if isinstance(betas, tuple | list) else ()
-        self.betas = tuple(_checks.number("each of betas", beta, 0, 1) for beta in pair)
-        if len(self.betas) != 2 or 1 in self.betas:
-            raise InputError(f"betas must be two numbers below 1, not {betas!r:.80}")
-        self.eps = _checks.number("eps", eps, 1e-37, _LARGEST)
+        self.betas = betas
+        self.eps = eps
 
     def _first_state(self, parameter: Parameter) -> dict[str, Array]:
         moments = {name: np.zeros(parameter.shape, np.float32) for name in ("mean", "square")}
@@ -213,7 +253,7 @@ def _require_no_step() -> None:
 
 
 def scalar_loss(loss: Any) -> Tensor:
-    if not isinstance(loss, Tensor) or loss.dtype != t.FLOAT or loss.ndim:
+    if not isinstance(loss, Tensor) or not loss.dtype.is_float or loss.ndim:
         found = loss.type if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
         raise InputError(f"a loss must be one float, not {found}; take its .mean() or .sum()")
     return loss

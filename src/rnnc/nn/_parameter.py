@@ -20,6 +20,7 @@ from rnnc._ir.types import Array, TensorType
 from rnnc._runtime import forks
 from rnnc._trace.builder import is_tracing
 from rnnc.nn import _checks
+from rnnc.nn._names import is_built_in
 from rnnc.nn._variables import Variable, recording
 
 Initialiser: TypeAlias = Callable[[np.random.Generator, tuple[int, ...]], Any]
@@ -122,6 +123,24 @@ class Parameter(t.Tensor, Variable):
             )
         step = recording.get()
         return (t.as_tensor(self._lent()) if step is None else step.read(self)).value
+
+    @property
+    def requires_grad(self) -> bool:
+        """PyTorch's name for `trainable`."""
+        return self.trainable
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self.trainable = value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("trainable", "requires_grad"):
+            value = _checks.flag(name, value)
+        elif not name.startswith("_") and is_built_in(self):
+            raise InputError(
+                f"a parameter has no setting {name!r}; set `trainable`, or change its values with assign()"
+            )
+        super().__setattr__(name, value)
 
     def numpy(self) -> Array:
         """The values as they are now, read-only. Use `assign` to change them."""

@@ -32,7 +32,9 @@ def embedding(
         weight = t.where(lengths > max_norm, weight * (max_norm / (lengths + 1e-7)), weight)
     rows = t.take(weight, ids, wrap=False, what="id")
     return (
-        rows if padding_idx is None else padded_rows(rows, weight, ids, padding_idx % t.hint(weight.shape[0]))
+        rows
+        if padding_idx is None
+        else padded_rows(rows, weight, ids, padding_idx % t.fix(weight.shape[0], "it has a padding row"))
     )
 
 
