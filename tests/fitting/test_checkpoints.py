@@ -9,7 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
+import torch
 from fitting.models import Classifier, compiled, examples, state_of
+from torch.utils.data import DataLoader, TensorDataset
 
 import rnnc
 from rnnc import FormatError, InputError, nn
@@ -164,6 +166,72 @@ def test_resuming_on_other_batches_is_refused(model, tmp_path):
     model.fit(DATA, checkpoint=tmp_path / "run")
     with pytest.raises(InputError, match=r"'batch_size': 32.*'batch_size': 8"):
         model.fit(DATA, epochs=2, batch_size=8, checkpoint=tmp_path / "run", resume=True)
+
+
+def loader(labels=LABELS):
+    return DataLoader(TensorDataset(torch.from_numpy(IDS), torch.from_numpy(labels)), 16, shuffle=True)
+
+
+def batched(labels):
+    return [(IDS[start : start + 16], labels[start : start + 16]) for start in range(0, 50, 16)]
+
+
+OTHER_LABELS = np.append(LABELS[:-1], (LABELS[-1] + 1) % 3)
+
+
+@pytest.mark.parametrize("form", [lambda labels: (IDS, labels), batched, loader])
+def test_resuming_on_other_data_is_refused(form, tmp_path):
+    model, path = compiled(), tmp_path / "run"
+    model.fit(form(LABELS), checkpoint=path)
+    saved, stranger = path.read_bytes(), compiled(1)
+    before = state_of(stranger)
+    for epochs in (1, 2):
+        with pytest.raises(InputError, match="other data"):
+            stranger.fit(form(OTHER_LABELS), epochs=epochs, checkpoint=path, resume=True)
+    assert (path.read_bytes(), state_of(stranger)) == (saved, before)
+    assert len(model.fit(form(LABELS), epochs=2, checkpoint=path, resume=True)["loss"]) == 2
+    model.load_checkpoint(path)
+    assert model.fit(form(OTHER_LABELS), checkpoint=tmp_path / "next")
+
+
+def test_a_generator_must_give_the_batches_that_are_done_again(tmp_path):
+    def interrupted():
+        yield from BATCHES[:2]
+        raise KeyboardInterrupt
+
+    options, unbroken = {"checkpoint": tmp_path / "run", "checkpoint_every": 1, "resume": True}, compiled()
+    with pytest.raises(KeyboardInterrupt):
+        compiled().fit(interrupted(), **options)
+    with pytest.raises(InputError, match="other data"):
+        compiled().fit(iter(BATCHES[1:]), **options)
+    assert compiled(4).fit(iter(BATCHES), **options) == unbroken.fit(BATCHES)
+
+
+def test_data_that_is_new_in_every_epoch_resumes(model, tmp_path):
+    class Augmented:
+        random = np.random.default_rng(0)
+
+        def __iter__(self):
+            yield self.random.permuted(IDS, axis=1), LABELS
+
+    for epochs in (1, 2, 3):
+        assert (
+            len(model.fit(Augmented(), epochs=epochs, checkpoint=tmp_path / "run", resume=True)["loss"])
+            == epochs
+        )
+
+
+def test_an_earlier_run_is_never_replaced(model, tmp_path):
+    (path := tmp_path / "run").touch()
+    model.fit(DATA, checkpoint=path)
+    saved, before = path.read_bytes(), state_of(model)
+    with pytest.raises(InputError, match=r"exists already.*resume=True"):
+        model.fit(DATA, checkpoint=path)
+    assert (path.read_bytes(), state_of(model)) == (saved, before)
+    rival = tmp_path / "rival"
+    with pytest.raises(InputError, match="exists already"):
+        model.fit(DATA, checkpoint=rival, resume=True, on_epoch=lambda *_: shutil.copy(path, rival))
+    assert rival.read_bytes() == saved
 
 
 def test_a_failed_write_leaves_the_old_file(model, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import io
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 from fitting.models import Classifier, compiled, examples, state_of
 from torch.utils.data import DataLoader, TensorDataset
 
-from rnnc import FormatError, InputError, nn
+from rnnc import FormatError, InputError, nn, tensor
 from rnnc.nn._metrics import accuracy
 
 IDS, LABELS = DATA = examples()
@@ -109,6 +110,41 @@ def test_accuracy_skips_padding_and_takes_single_scores():
     assert accuracy(np.array([[2.0], [-1], [3]]), np.array([1, 0, 0])).tolist() == [True, True, False]
     with pytest.raises(InputError, match="write a metric"):
         accuracy(scores, scores)
+
+
+@pytest.mark.parametrize("wrap", [lambda loss: loss, lambda loss: lambda y, labels: 2 * loss(y, labels)])
+def test_accuracy_leaves_out_what_the_loss_ignores(wrap):
+    model = compiled()
+    model.loss = wrap(partial(nn.softmax_cross_entropy, ignore_index=0))
+    right = model(IDS).argmax(-1) == LABELS
+    assert right[LABELS != 0].mean() != right.mean()
+    assert model.evaluate(DATA, metrics=["accuracy"])["accuracy"] == right[LABELS != 0].mean()
+
+
+def own_loss(y, labels):
+    return ((y[:, 0] - labels) ** 2).mean()
+
+
+@pytest.mark.parametrize(
+    ("last", "loss", "threshold"),
+    [
+        (tensor.sigmoid, own_loss, 0.5),
+        (lambda y: (tensor.tanh(y) + 1) / 2, own_loss, 0.5),
+        (lambda y: tensor.softmax(tensor.concatenate([y, -y], -1))[:, :1], own_loss, 0.5),
+        (lambda y: y, nn.mean_squared_error, 0.5),
+        (lambda y: y, nn.binary_cross_entropy, 0),
+        (lambda y: y, own_loss, 0),
+    ],
+)
+def test_accuracy_cuts_probabilities_at_a_half_and_logits_at_zero(last, loss, threshold):
+    class Scorer(nn.Model):
+        def forward(self, x):
+            return last(x[:, 1:])
+
+    model, x = Scorer(), np.random.default_rng(0).normal(size=(40, 2))
+    labels = (model(x)[:, 0] > threshold).astype(np.float32)
+    model.compile([x], loss=loss)
+    assert model.evaluate((x, labels), metrics=["accuracy"])["accuracy"] == 1
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """The batches of an epoch, from arrays or from an iterable."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,24 +11,30 @@ from rnnc._ir.program import Tree
 from rnnc._ir.types import Array
 from rnnc._runtime.nesting import nester
 from rnnc.nn import _checks
+from rnnc.nn._survey import survey
 from rnnc.tensor._trees import flatten
+
+if TYPE_CHECKING:
+    from rnnc.nn._model import Model
 
 _DEFAULT_SIZE = 32
 _FORMS = "pass a tuple of arrays, as in (x, labels), or a list or other iterable of such tuples"
 
 
 class Batches:
-    """A tuple holds arrays with one example per row. Any other iterable gives batches."""
+    """A tuple holds arrays with examples along their batch axes. Any other iterable gives batches."""
 
-    def __init__(self, data: Any, size: int | None, what: str) -> None:
+    def __init__(self, model: "Model", data: Any, size: int | None, what: str) -> None:
         self._data, self._what = data, what
         self.size = _DEFAULT_SIZE if size is None else _checks.count("batch_size", size)
         self.rows: int | None = None
+        self.arrays: list[Array] = []
         if isinstance(data, tuple):
             leaves: list[Any] = []
             self._nest = nester(_tree(data, leaves))
-            self._arrays = [as_array(x, f"array {index} of {what}") for index, x in enumerate(leaves)]
-            counts = [len(x) for x in self._arrays if x.ndim]
+            self.arrays = [as_array(x, f"array {index} of {what}") for index, x in enumerate(leaves)]
+            self._axes = self._batch_axes(model)
+            counts = [x.shape[axis] for x, axis in zip(self.arrays, self._axes) if x.ndim]
             if len(set(counts)) != 1 or not counts[0]:
                 found = f"arrays of {counts} rows" if counts else "no array"
                 raise InputError(
@@ -37,6 +43,20 @@ class Batches:
             self.rows = counts[0]
         elif hasattr(data, "shape") or isinstance(data, str | bytes | Mapping) or not _is_iterable(data):
             raise InputError(f"{what} is a {type(data).__name__}; {_FORMS}")
+
+    def _batch_axes(self, model: "Model") -> list[int]:
+        """A model may fix its batch size, so it is first shown one batch, and then all the data."""
+        cut = [x[: self.size] if x.ndim else x for x in self.arrays]
+        found = survey(model, self._nest(cut)) or survey(model, self._nest(self.arrays))
+        axes = [0] * len(cut) if found is None else found.batch_axes
+        for index, (x, axis) in enumerate(zip(self.arrays, axes)):
+            if x.ndim and axis is None:
+                raise InputError(
+                    f"the model reads along the first axis of its data, and array {index} of {self._what}, "
+                    f"of shape {list(x.shape)}, has no other axis that can be cut into batches; pass a list "
+                    "of batches instead, as in [(x, targets)]"
+                )
+        return [axis or 0 for axis in axes]
 
     @property
     def count(self) -> int | None:
@@ -49,6 +69,11 @@ class Batches:
             return None
 
     @property
+    def is_stored(self) -> bool:
+        """Whether reading it changes nothing, such as the state of a loader's shuffling."""
+        return isinstance(self._data, Sequence)
+
+    @property
     def runs_once(self) -> bool:
         return isinstance(self._data, Iterator)
 
@@ -58,7 +83,14 @@ class Batches:
             rows = np.arange(self.rows) if seed is None else _shuffled(self.rows, seed)
             for start in range(0, self.rows, self.size):
                 chosen = rows[start : start + self.size]
-                yield tuple(self._nest([x[chosen] if x.ndim else x for x in self._arrays]))
+                yield tuple(
+                    self._nest(
+                        [
+                            x[(slice(None),) * axis + (chosen,)] if x.ndim else x
+                            for x, axis in zip(self.arrays, self._axes)
+                        ]
+                    )
+                )
             return
         batch = None
         for batch in self._data:
@@ -69,11 +101,21 @@ class Batches:
             raise InputError(f"{self._what} gives no batch; it is empty, or an iterator that is used up")
 
 
-def rows_of(batch: tuple[Any, ...]) -> int:
-    """The weight of a batch in a mean: the size of its first array's first axis."""
+def arrays_in(batch: Sequence[Any]) -> list[Array]:
+    return [as_array(x, "a batch") for x in _leaves(batch)]
+
+
+def rows_of(batch: Sequence[Any], axes: Sequence[int | None]) -> int:
+    """The weight of a batch in a mean: its number of examples. With no batch axis, its steps count."""
+    pairs = [(shape, axis) for shape, axis in zip(map(np.shape, _leaves(batch)), axes) if shape]
+    shape, axis = next((pair for pair in pairs if pair[1] is not None), pairs[0] if pairs else ((1,), 0))
+    return int(shape[axis or 0])
+
+
+def _leaves(batch: Sequence[Any]) -> list[Any]:
     leaves: list[Any] = []
-    flatten(batch, leaves, fix_numbers=True)
-    return next((np.shape(x)[0] for x in leaves if np.shape(x)), 1)
+    flatten(tuple(batch), leaves, fix_numbers=True)
+    return leaves
 
 
 def _shuffled(count: int, seed: Sequence[int]) -> Array:

@@ -125,7 +125,9 @@ def _forward(scores: Tensor, labels: Tensor, repeats: Tensor, live: Tensor, blan
 
     start = t.broadcast_to(t.where(t.arange(longest + 1) == 0, 0.0, _NEVER), [batch, longest + 1])
     sequences = [emissions, t.transpose(scores[:, :, blank]), t.transpose(live)]
-    final, _ = t.scan(step, [start, t.full(labels.shape, _NEVER)], sequences)
+    final, _ = t.scan(
+        step, [t.cast(start, scores.dtype), t.full(labels.shape, _NEVER, scores.dtype)], sequences
+    )
     return spelt(*final)
 
 

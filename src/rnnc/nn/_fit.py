@@ -2,8 +2,9 @@
 
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,21 +12,24 @@ import numpy as np
 
 from rnnc._archive.atomic import as_path
 from rnnc._errors import FormatError, InputError
-from rnnc.nn import _checkpoints, _checks
+from rnnc.nn import _checkpoints, _checks, _fingerprints
 from rnnc.nn._batches import Batches, rows_of
-from rnnc.nn._metrics import Metric, Metrics, add, losses_in, means, metrics_of
+from rnnc.nn._metrics import Metric, Metrics, accuracy, add, losses_in, means, metrics_of
 from rnnc.nn._progress import Report
 from rnnc.nn._state import setup_of
+from rnnc.nn._survey import Survey, survey
 
 if TYPE_CHECKING:
     from rnnc.nn._model import Model
+
+_START_ANEW = "call model.load_checkpoint, and then fit with another file as checkpoint="
 
 
 @dataclass
 class _Run:
     """How far a call of `fit` has come. A checkpoint holds it, under these names."""
 
-    plan: dict[str, Any]  # how arrays are batched
+    plan: dict[str, Any]  # how arrays are batched, and under "data" what tells the data from other data
     order: list[int] = field(default_factory=list)  # the random state as this epoch began, which shuffles it
     epoch: int = 0
     batch: int = 0
@@ -53,7 +57,7 @@ def fit(
     """Trains a compiled model, and gives each loss and metric for every epoch.
 
     Args:
-        data: A tuple of arrays with a row per example, in the order that `train_one_batch` takes them;
+        data: A tuple of arrays of examples, in the order that `train_one_batch` takes them;
             or any other iterable, which gives such tuples as batches.
         batch_size: For arrays. The default is 32, and the last batch may be smaller.
         shuffle: For arrays: a new order of rows in each epoch.
@@ -61,34 +65,53 @@ def fit(
         metrics: ["accuracy"], or a dict of functions `f(outputs, *targets)` on arrays.
         on_epoch: Is given the number of epochs done, and the last one's figures. True ends the run.
         checkpoint: A file that is written after each epoch, and after every `checkpoint_every` batches.
-        resume: Goes on from `checkpoint` if that exists. `epochs` includes those that are done.
+            Unless it is resumed, it must not exist.
+        resume: Goes on from `checkpoint` if that exists, on the same data. `epochs` includes those done.
         progress: Shows a bar and a line for each epoch on stderr.
     """
     epochs, measures = _checks.count("epochs", epochs), metrics_of(metrics)
-    batches = Batches(data, batch_size, "the data")
-    held_out = None if validation is None else Batches(validation, batch_size, "the validation data")
+    batches = Batches(model, data, batch_size, "the data")
+    held_out = None if validation is None else Batches(model, validation, batch_size, "the validation data")
     _check_batching(batch_size, epochs, [batches] if held_out is None else [batches, held_out])
     if on_epoch is not None and not callable(on_epoch):
         raise InputError(f"on_epoch= takes a function of the epoch and its figures, not {on_epoch!r:.80}")
     path = _checkpoint_path(checkpoint, resume or checkpoint_every is not None)
     every = 0 if checkpoint_every is None else _checks.count("checkpoint_every", checkpoint_every)
-    plan = {"rows": batches.rows, "batch_size": batches.size, "shuffle": bool(shuffle)}
-    run = _Run(plan if batches.rows else {})
-    if path is not None and resume and path.exists():
-        run = _resumed(model, path, run.plan)
+    run, rest = _Run({} if path is None else _plan(batches, shuffle)), None
+    is_own_file = path is not None and resume and path.exists()
+    if path is not None and is_own_file:
+        run, rest = _resumed(model, path, run.plan, batches)
+    elif path is not None:
+        _refuse_to_replace(path)
+    follows_rows = path is not None and not batches.rows
+
+    def save() -> None:
+        nonlocal is_own_file
+        if path is not None:
+            if not is_own_file:  # another run may have begun at the same time
+                _refuse_to_replace(path)
+            _checkpoints.save(model, path, run=asdict(run))
+            is_own_file = True
 
     while run.epoch < epochs and not run.has_stopped:
         report = Report(f"epoch {run.epoch + 1}/{epochs}", progress)
         if not run.batch:
             run.order = setup_of(model).random._values().tolist()
+        training = _Pass(model, model.train_one_batch, measures, run.totals)
         with report.bar(batches.count) as advance:
-            for batch in itertools.islice(batches.epoch(run.order if shuffle else None), run.batch, None):
-                place = f"epoch {run.epoch + 1}, batch {run.batch + 1}"
-                _step(model, model.train_one_batch, batch, measures, run.totals, place)
+            for batch in rest or itertools.islice(
+                batches.epoch(run.order if shuffle else None), run.batch, None
+            ):
+                training.run(batch, f"epoch {run.epoch + 1}, batch {run.batch + 1}")
                 run.batch += 1
+                if follows_rows:
+                    run.plan["data"]["done"] = _fingerprints.with_batch(run.plan["data"]["done"], batch)
                 advance(run.batch, means(run.totals))
-                if path is not None and every and run.batch % every == 0:
-                    _checkpoints.save(model, path, run=asdict(run))
+                if every and run.batch % every == 0:
+                    save()
+        if follows_rows:
+            _note_epoch(run)
+        rest = None
         figures = means(run.totals)
         if held_out is not None:
             found = _evaluated(model, held_out, measures, Report("validation", progress), "validation batch")
@@ -100,8 +123,7 @@ def fit(
         # Before the checkpoint, which then holds whatever it changes, such as a learning rate.
         answer = None if on_epoch is None else on_epoch(run.epoch, figures)
         run.has_stopped = answer is True or answer is np.True_
-        if path is not None:
-            _checkpoints.save(model, path, run=asdict(run))
+        save()
     return run.history
 
 
@@ -115,7 +137,7 @@ def evaluate(
     progress: bool = False,
 ) -> dict[str, float]:
     """The mean loss and metrics in eval mode. It changes nothing. The arguments are those of `fit`."""
-    batches, report = Batches(data, batch_size, "the data"), Report("evaluation", progress)
+    batches, report = Batches(model, data, batch_size, "the data"), Report("evaluation", progress)
     _check_batching(batch_size, 1, [batches])
     figures = _evaluated(model, batches, metrics_of(metrics), report, "batch")
     report.finish(figures)
@@ -126,30 +148,42 @@ def _evaluated(
     model: "Model", batches: Batches, measures: dict[str, Metric], report: Report, what: str
 ) -> dict[str, float]:
     totals: dict[str, list[float]] = {}
+    evaluation = _Pass(model, model.test_one_batch, measures, totals)
     with report.bar(batches.count) as advance:
         for number, batch in enumerate(batches.epoch(), 1):
-            _step(model, model.test_one_batch, batch, measures, totals, f"{what} {number}")
+            evaluation.run(batch, f"{what} {number}")
             advance(number, means(totals))
     return means(totals)
 
 
-def _step(
-    model: "Model",
-    step: Callable[..., Any],
-    batch: tuple[Any, ...],
-    measures: dict[str, Metric],
-    totals: dict[str, list[float]],
-    place: str,
-) -> None:
-    try:
-        result, outputs = step(*batch, outputs=True) if measures else (step(*batch), None)
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from None
-    rows = rows_of(batch)
-    for name, value in losses_in(result).items():
-        add(totals, name, value, rows)
-    for name, measure in measures.items():
-        add(totals, name, measure(outputs, *batch[setup_of(model).inputs :]), rows)
+class _Pass:
+    """Runs the batches of one pass over the data, and adds their figures to `totals`."""
+
+    def __init__(
+        self,
+        model: "Model",
+        step: Callable[..., Any],
+        measures: dict[str, Metric],
+        totals: dict[str, list[float]],
+    ) -> None:
+        self._model, self._step, self._measures, self._totals = model, step, measures, totals
+        self._survey: Survey | None = None
+
+    def run(self, batch: tuple[Any, ...], place: str) -> None:
+        try:
+            result, outputs = (
+                self._step(*batch, outputs=True) if self._measures else (self._step(*batch), None)
+            )
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
+        found = self._survey = self._survey or survey(self._model, batch) or Survey([0] * len(batch), (), 0.0)
+        rows = rows_of(batch, found.batch_axes)
+        for name, value in losses_in(result).items():
+            add(self._totals, name, value, rows)
+        for name, measure in self._measures.items():
+            if measure is accuracy:
+                measure = partial(accuracy, ignored_ids=found.ignored_ids, threshold=found.threshold)
+            add(self._totals, name, measure(outputs, *batch[setup_of(self._model).inputs :]), rows)
 
 
 def _check_batching(batch_size: int | None, epochs: int, sources: list[Batches]) -> None:
@@ -176,20 +210,66 @@ def _checkpoint_path(checkpoint: str | os.PathLike[str] | None, is_needed: bool)
     return path
 
 
-def _resumed(model: "Model", path: Path, plan: dict[str, Any]) -> _Run:
+def _plan(batches: Batches, shuffle: bool) -> dict[str, Any]:
+    if not batches.rows:
+        return {"data": {"count": batches.count, "epoch": None, "done": _fingerprints.NOTHING}}
+    data = {"arrays": _fingerprints.of_arrays(batches.arrays)}
+    return {"rows": batches.rows, "batch_size": batches.size, "shuffle": bool(shuffle), "data": data}
+
+
+def _refuse_to_replace(path: Path) -> None:
+    if path.is_file() and path.stat().st_size:
+        raise InputError(
+            f"{path} exists already, and fit would replace it; pass resume=True to go on with that run, "
+            "or name another file, or delete this one"
+        )
+
+
+def _resumed(
+    model: "Model", path: Path, plan: dict[str, Any], batches: Batches
+) -> tuple[_Run, Iterator[Any] | None]:
+    """The saved run, and the rest of its epoch if that had to be read from an iterable."""
     saved = _checkpoints.read(path)
     if saved.run is None:
-        raise InputError(
-            f"{path} was not written by fit; call model.load_checkpoint, then fit without resume="
-        )
+        raise InputError(f"{path} was not written by fit; {_START_ANEW}")
     try:
         run = _Run(**saved.run)
-    except TypeError as error:
+        before, now = ({key: x for key, x in each.items() if key != "data"} for each in (run.plan, plan))
+        known = dict(run.plan.get("data", {}))
+    except (TypeError, AttributeError, ValueError) as error:
         raise FormatError(f"{path} is damaged ({error}); use an earlier checkpoint") from None
-    if run.plan != plan:
+    if before != now:
         raise InputError(
-            f"{path} is from a run on {run.plan or 'an iterable'}, and this is on {plan or 'an iterable'}; "
-            "give the same data, or call model.load_checkpoint and then fit without resume="
+            f"{path} is from a run on {before or 'an iterable'}, and this is on {now or 'an iterable'}; "
+            f"give the same data, or {_START_ANEW}"
         )
+    rest = None
+    if batches.rows:
+        is_same = known in ({}, plan["data"])
+        run.plan = plan
+    else:
+        rest = batches.epoch()
+        done = _fingerprints.of_batches(itertools.islice(rest, run.batch))
+        is_same = known.get("done", done) == done and known.get("count") in (None, batches.count)
+        if is_same and known.get("epoch") and (not run.batch or batches.is_stored):
+            is_same, rest = _gives_again(batches, known["epoch"]), None
+        run.plan["data"] = plan["data"] | known | {"done": done}
+    if not is_same:
+        raise InputError(f"{path} is from a run on other data; give the same data, or {_START_ANEW}")
     _checkpoints.restore(model, saved, path)
-    return run
+    return run, rest
+
+
+def _gives_again(batches: Batches, fingerprint: str) -> bool:
+    """An iterable that gives other rows on every pass, as with random augmentation, cannot be held to any."""
+    found = _fingerprints.of_batches(batches.epoch())
+    return found == fingerprint or (
+        not batches.runs_once and found != _fingerprints.of_batches(batches.epoch())
+    )
+
+
+def _note_epoch(run: _Run) -> None:
+    """Keeps the fingerprint of an iterable's epochs, for as long as they agree."""
+    data = run.plan["data"]
+    is_steady = not run.epoch or data["epoch"] == data["done"]
+    data["epoch"], data["done"] = data["done"] if is_steady else None, _fingerprints.NOTHING

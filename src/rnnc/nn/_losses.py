@@ -17,6 +17,7 @@ from rnnc._trace import Tensor
 from rnnc._trace.builder import is_tracing
 from rnnc._trace.tensor import copied
 from rnnc.nn import _checks
+from rnnc.nn._variables import loss_notes
 
 
 def softmax_cross_entropy(
@@ -47,10 +48,11 @@ def softmax_cross_entropy(
             )
         *positions, classes = logits.shape
         counts = _counted(mask, t.zeros(positions))
-        if targets.ndim == logits.ndim - 1 and targets.dtype != t.FLOAT:
+        if targets.ndim == logits.ndim - 1 and not targets.dtype.is_float:
             ids = t.with_shape(t.cast(targets, t.INT), positions, "each position has one label")
             if ignore_index is not None:
                 counts &= ids != _checks.count("ignore_index", ignore_index, least=-(2**63))
+                loss_notes().ignored_ids.add(int(ignore_index))
             t.check_range(t.where(counts, ids, 0), 0, classes - 1, "label")
             surprise = -log_probabilities(logits, counts)
             losses = t.sum(t.where(t.expand_dims(ids, -1) == t.arange(classes), surprise, 0), -1)
@@ -82,6 +84,7 @@ def binary_cross_entropy(
         reduction: "mean" or "sum" over the elements that count, or "none".
     """
     with named("binary_cross_entropy"):
+        loss_notes().has_sigmoid = True
         logits, targets = _paired(logits, targets)
         counts = _counted(mask, logits)
         x, wanted = t.where(counts, logits, 0), _probabilities(targets, counts)
@@ -102,6 +105,7 @@ def mean_squared_error(outputs: Any, targets: Any, mask: Any = None, *, reductio
         reduction: "mean" or "sum" over the elements that count, or "none".
     """
     with named("mean_squared_error"):
+        loss_notes().has_squared_error = True
         outputs, targets = _paired(outputs, targets)
         counts = _counted(mask, outputs)
         difference = t.where(counts, outputs - targets, 0)
@@ -134,7 +138,7 @@ def tensor_of(value: Any, what: str) -> Tensor:
 
 def scores_of(value: Any) -> Tensor:
     scores = tensor_of(value, "the model's output")
-    if scores.dtype != t.FLOAT:
+    if not scores.dtype.is_float:
         raise InputError(f"the model's output is {scores.type}; a loss needs floats, and takes them first")
     return scores
 
@@ -178,7 +182,7 @@ def _counted(mask: Any, x: Tensor) -> Tensor:
 
 
 def _paired(outputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
-    outputs, targets = scores_of(outputs), t.cast(tensor_of(targets, "the targets"), t.FLOAT)
+    outputs, targets = scores_of(outputs), t.floating(tensor_of(targets, "the targets"))
     if outputs.ndim == targets.ndim + 1 and t.hint(outputs.shape[-1]) == 1:
         targets = t.expand_dims(targets, -1)
     return outputs, t.with_shape(targets, outputs.shape, f"the targets must be shaped as {outputs.type}")
@@ -186,7 +190,7 @@ def _paired(outputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
 
 def _probabilities(targets: Tensor, counts: Tensor) -> Tensor:
     """Zero where they do not count. The range has slack for the rounding of a softmax or a blend."""
-    targets = t.where(counts, t.cast(targets, t.FLOAT), 0)
+    targets = t.where(counts, t.floating(targets), 0)
     outwards = t.where(targets < 0, t.floor(targets + 1e-5), t.ceil(targets - 1e-5))
     t.check_range(t.cast(outwards, t.INT), 0, 1, "a target near")
     return targets

@@ -14,8 +14,13 @@ Metric: TypeAlias = Callable[..., Any]
 Metrics: TypeAlias = Sequence[str] | Mapping[str, Metric | str] | None
 
 
-def accuracy(outputs: Any, targets: Any, mask: Any = None) -> Array:
-    """Whether each position that counts is right. It takes what the cross-entropies take."""
+def accuracy(
+    outputs: Any, targets: Any, mask: Any = None, *, ignored_ids: Sequence[int] = (), threshold: float = 0.0
+) -> Array:
+    """Whether each position that counts is right. It takes what the cross-entropies take.
+
+    A single score stands for a 1 if it is above `threshold`.
+    """
     if isinstance(outputs, tuple | list | Mapping):
         raise InputError(f"accuracy takes one output, not a {type(outputs).__name__}; write a metric for it")
     scores, wanted = as_array(outputs, "the output"), as_array(targets, "the targets")
@@ -30,8 +35,9 @@ def accuracy(outputs: Any, targets: Any, mask: Any = None) -> Array:
         raise InputError(
             f"accuracy got targets of shape {list(wanted.shape)} for {list(scores.shape)} scores"
         )
-    right = (scores > 0) == (wanted > 0.5) if wanted.shape == scores.shape else scores.argmax(-1) == wanted
-    counts = wanted >= 0
+    is_single = wanted.shape == scores.shape
+    right = (scores > threshold) == (wanted > 0.5) if is_single else scores.argmax(-1) == wanted
+    counts = (wanted >= 0) & ~np.isin(wanted, ignored_ids)
     if mask is not None:
         mask = as_array(mask, "the mask")
         mask = mask if mask.dtype == bool else np.arange(wanted.shape[1]) < mask[:, None]

@@ -20,6 +20,7 @@ from rnnc._runtime.executable import Executable
 from rnnc._runtime.nesting import Signature, nester
 from rnnc.nn._gating import gated
 from rnnc.nn._modes import resting_layers
+from rnnc.nn._parameter import tracing
 from rnnc.nn._programs import Method, program_of
 from rnnc.nn._variables import Recording, Variable, recording
 from rnnc.tensor._control import loop_counters
@@ -66,19 +67,29 @@ class Step:
             graph=gated(graph, in_place, self._watched) if in_place else graph,
             inputs=(*program.inputs, *ports),
         )
-        self._executable = Executable(self._program, threads, in_place=in_place)
+        self.input_count, self.loss_notes = count, step.loss_notes
+        self._threads, self._in_place = threads, in_place
+        self._executable: Executable | None = None
         self._signature = Signature(program.arguments, program.inputs)
         self._converter = Converter(program.inputs, program.outputs[: self._result_count])
         self._nest = nester(result)
         self._turn = _updating if in_place else nullcontext
 
+    def _compiled(self) -> Executable:
+        """Left to the first call, since `fit` traces some steps only to look at their graphs."""
+        with tracing():
+            if self._executable is None:
+                self._executable = Executable(self._program, self._threads, in_place=self._in_place)
+            return self._executable
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        executable = self._executable or self._compiled()
         arrays, as_torch = self._converter.arrays(self._signature.from_call(args, kwargs))
         with self._turn():
             held = [
                 item._writable() if is_written else item._values() for item, is_written in self._variables
             ]
-            outputs = self._executable.run(arrays + held)
+            outputs = executable.run(arrays + held)
         _require_finite([outputs[index] for index in self._watched])
         return self._nest(self._converter.results(outputs[: self._result_count], as_torch))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from rnnc import _trace as t
 from rnnc._errors import InputError, UnsupportedError
@@ -51,13 +51,26 @@ def run_step(
     method: Method, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool, kind: Any = None
 ) -> Any:
     """Calls `method` with the weights as inputs. `kind` tells apart methods of one name."""
+    return _step_for(method, args, kwargs, training, kind)(*args, **kwargs)
+
+
+def evaluation_step(model: Model, batch: Sequence[Any]) -> Step:
+    """The step of `test_one_batch`, with the outputs where it can give them."""
+    count, outputs = setup_of(model).inputs, not hasattr(model, "train_step")
+    method = _built_in_step(model, count, len(batch), False, True) if outputs else _own_step(model)
+    return _step_for(method, batch, {}, False, (count, outputs))
+
+
+def _step_for(
+    method: Method, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool, kind: Any
+) -> Step:
     setup = setup_of(method.model)
 
     def build() -> Step:
         return Step(method, method.by_name(args, kwargs), training, setup.random, setup.threads)
 
-    return _engines.compiled_for(method, args, kwargs, build, STEPS, (training, kind, setup.threads))(
-        *args, **kwargs
+    return cast(
+        Step, _engines.compiled_for(method, args, kwargs, build, STEPS, (training, kind, setup.threads))
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -45,6 +46,20 @@ class Variable:
         self._array, self._is_lent = array, True
 
 
+@dataclass
+class LossNotes:
+    """What the built-in losses of a step say about its outputs and targets, for the metrics."""
+
+    ignored_ids: set[int] = field(default_factory=set)
+    has_sigmoid: bool = False
+    has_squared_error: bool = False
+
+
+def loss_notes() -> LossNotes:
+    step = recording.get()
+    return LossNotes() if step is None else step.loss_notes
+
+
 class Recording:
     """One trace of a step: the variables that it reads and writes, and what must be finite."""
 
@@ -58,6 +73,7 @@ class Recording:
         self.versions: dict[Variable, list[Tensor]] = {}  # the first is an input of the graph
         self.watched: list[Tensor] = []  # a loss and its gradient's norm, for each call of an optimizer
         self.draws = 0
+        self.loss_notes = LossNotes()
 
     def read(self, variable: Variable) -> Tensor:
         if variable not in self.versions:
@@ -69,7 +85,8 @@ class Recording:
 
     def write(self, variable: Variable, value: Tensor) -> None:
         """A later loss sees the new value, and its gradient does not run back through the update."""
-        value = t.with_shape(value, self.read(variable).shape, "an update keeps the shape")
+        old = self.read(variable)
+        value = t.with_shape(t.cast(value, old.dtype), old.shape, "an update keeps the shape")
         self.versions[variable].append(stop_gradient(value))
 
     def require_top_level(self, what: str, remedy: str) -> None:
