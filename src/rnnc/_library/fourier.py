@@ -11,7 +11,7 @@ _LONGEST = 4096  # the basis grows with the square of the length
 
 
 def fourier_basis(length: int, parts: int, onesided: int, inverse: int = 0) -> Array:
-    """[samples, parts, bins, parts of the result]."""
+    """[samples, parts, bins, parts of the result], in float64."""
     if not 0 < length <= _LONGEST:
         raise UnsupportedError(
             f"a transform of length {length} is not compiled; use frames of at most {_LONGEST}"
@@ -24,9 +24,10 @@ def fourier_basis(length: int, parts: int, onesided: int, inverse: int = 0) -> A
     elif onesided:
         waves = waves[:, half]
     waves = np.stack([waves, 1j * waves][:parts], 1)
-    return np.stack([waves.real] if onesided and inverse else [waves.real, waves.imag], -1).astype(np.float32)
+    return np.stack([waves.real] if onesided and inverse else [waves.real, waves.imag], -1)
 
 
-def transformed(frames: Tensor, basis: Tensor) -> Tensor:
+def transformed(frames: Tensor, basis: Tensor | Array) -> Tensor:
+    frames, basis = t.promote(frames, basis)
     y = t.contract(frames, t.reshape(basis, [*basis.shape[:2], -1]), depth=2)
     return t.reshape(y, [*y.shape[:-1], *basis.shape[2:]])

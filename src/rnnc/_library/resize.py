@@ -1,29 +1,35 @@
-"""Resampling along one axis at a time. Terms and coordinate conventions are those of ONNX's Resize."""
+"""Resampling along one axis at a time. Terms and coordinate conventions are those of ONNX's Resize.
+
+Each framework rounds on its way to a position, and a rounding may decide which element is the nearest. So
+positions are worked out with the framework's own steps, each of them rounded by `t.in_double`.
+"""
 
 import math
+import operator
 from collections.abc import Callable
+from functools import partial
+
+import numpy as np
 
 from rnnc import _trace as t
 from rnnc._errors import UnsupportedError
 from rnnc._ir.dims import Dim
 from rnnc._library.indexing import gather
 from rnnc._ops.rules import replaced
-from rnnc._trace import Tensor
+from rnnc._trace import Operand, Tensor
 
+_TIE = 1e-6  # ONNX Runtime takes a position this near to a half for a tie
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "floor": t.floor,
     "ceil": t.ceil,
-    "round_prefer_floor": lambda x: t.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: t.floor(x + 0.5),
+    "round_prefer_floor": lambda x: t.floor(x) + (x - t.floor(x) - 0.5 > _TIE),
+    "round_prefer_ceil": lambda x: t.floor(x) + (x - t.floor(x) - 0.5 >= -_TIE),
 }
-_REPEATING = {  # with a whole factor, these (coordinates, rounding) repeat each element
-    ("asymmetric", "floor"),
-    *(
-        (c, r)
-        for c in ("half_pixel", "pytorch_half_pixel")
-        for r in ("round_prefer_floor", "round_prefer_ceil")
-    ),
-}
+_ELEMENTS_TRIED = 1 << 10  # how float32 rounds repeats with each power of two
+
+rounded_product, rounded_quotient, rounded_sum = (
+    partial(t.in_double, function) for function in (operator.mul, operator.truediv, operator.add)
+)
 
 
 def resize(
@@ -38,27 +44,58 @@ def resize(
     cubic: float = -0.75,
     exclude_outside: bool = False,
     antialias: bool = False,
+    by_step: bool = False,
 ) -> Tensor:
     """`mode` is "nearest", "linear" or "cubic". `scale` defaults to the ratio of the lengths.
 
-    PyTorch's "nearest" is "asymmetric" with "floor", and its "nearest-exact" is "half_pixel" with
-    "round_prefer_ceil". Its other modes are "half_pixel" or "align_corners".
+    ONNX Runtime divides each position by the scale. With `by_step` it is multiplied by the inverse ratio of
+    the lengths instead, as in TensorFlow.
     """
     axis = t.axis_of(axis, x.ndim)
     size = x.shape[axis]
     if length == size and scale in (None, 1) and coordinates != "tf_half_pixel_for_nn":
         return x
-    factor = length // size
-    whole = isinstance(factor, int) and factor * size == length and scale in (None, factor)
-    if mode == "nearest" and whole and (coordinates, rounding) in _REPEATING:
-        repeated = t.broadcast_to(t.expand_dims(x, axis + 1), replaced(x.shape, axis, size, factor))
-        return t.reshape(repeated, replaced(x.shape, axis, length))
-    ratio = t.as_tensor(length) / size if scale is None else t.as_tensor(scale, t.FLOAT)
-    if antialias and ratio.known is None:
-        raise UnsupportedError("antialiasing needs a fixed scale; fix the resized axes with shapes=")
-    stretch = max(1 / float(ratio.known), 1) if antialias and ratio.known is not None else 1
-    places = _source_places(coordinates, size, length, ratio)
+
+    def ratio(size: Dim, length: Dim) -> Tensor:
+        return rounded_quotient(length, size) if scale is None else t.as_tensor(scale, t.FLOAT)
+
+    def source(places: Tensor, size: Dim, length: Dim) -> Tensor:
+        if by_step:
+            return _stepped_places(coordinates, mode, places, size, length)
+        return _scaled_places(coordinates, places, size, length, ratio(size, length))
+
+    may_repeat = mode == "nearest" and rounding in _ROUNDINGS and coordinates != "align_corners"
+    if may_repeat and repeats(size, length, scale, lambda *where: _ROUNDINGS[rounding](source(*where))):
+        return repeated(x, axis, length)
+    stretch = filter_stretch(ratio(size, length)) if antialias else 1
+    places = source(t.floating(t.arange(length)), size, length)
     return sample(x, axis, places, mode, rounding, cubic, exclude_outside, stretch)
+
+
+def repeats(
+    size: Dim, length: Dim, scale: float | None, source: Callable[[Tensor, Dim, Dim], Tensor]
+) -> bool:
+    """Whether `source(places, size, length)`, the element for each place, takes each equally often."""
+    factor = length // size
+    if not isinstance(factor, int) or factor * size != length or scale not in (None, factor):
+        return False
+    elements = np.arange(_ELEMENTS_TRIED)
+    ends = t.floating(np.stack([elements * factor, elements * factor + factor - 1]))
+    found = source(ends, _ELEMENTS_TRIED, _ELEMENTS_TRIED * factor).known
+    return found is not None and bool((found == elements).all())
+
+
+def repeated(x: Tensor, axis: int, length: Dim) -> Tensor:
+    size = x.shape[axis]
+    copies = t.broadcast_to(t.expand_dims(x, axis + 1), replaced(x.shape, axis, size, length // size))
+    return t.reshape(copies, replaced(x.shape, axis, length))
+
+
+def filter_stretch(scale: Tensor) -> float:
+    """How much wider antialiasing makes the filter."""
+    if scale.known is None:
+        raise UnsupportedError("antialiasing needs a fixed scale; fix the resized axes with shapes=")
+    return max(1 / float(scale.known), 1)
 
 
 def sample(
@@ -82,6 +119,7 @@ def sample(
     if mode not in ("linear", "cubic"):
         raise UnsupportedError(f"resizing in mode {mode!r} with rounding {rounding!r} is not supported")
     reach = math.ceil((1 if mode == "linear" else 2) * stretch)
+    places = t.promote(places, t.floating(x))[0]
     taps = [t.floor(places) + offset for offset in range(1 - reach, reach + 1)]
     distances = [abs(tap - places) / stretch for tap in taps]
     weights = [t.relu(1 - d) if mode == "linear" else _cubic_weight(d, cubic) for d in distances]
@@ -92,26 +130,41 @@ def sample(
         weights = [weight / total for weight in weights]
     along = replaced((1,) * x.ndim, axis, *places.shape)
     terms = [read(tap) * t.reshape(weight, along) for tap, weight in zip(taps, weights)]
+    if exclude_outside or stretch != 1:  # a NaN beyond the filter's reach stays there
+        terms = [t.where(t.reshape(weight, along) == 0, 0, term) for weight, term in zip(weights, terms)]
     return sum(terms[1:], terms[0])
 
 
-def _source_places(coordinates: str, size: Dim, length: Dim, scale: Tensor) -> Tensor:
-    places = t.cast(t.arange(length), t.FLOAT)
-    centred = (places + 0.5) / scale - 0.5
+def _scaled_places(coordinates: str, places: Tensor, size: Dim, length: Dim, scale: Tensor) -> Tensor:
+    middles = rounded_quotient(places + 0.5, scale)
     match coordinates:
         case "half_pixel":
-            return centred
+            return rounded_sum(middles, -0.5)
         case "pytorch_half_pixel":
-            return t.where(t.as_tensor(length) > 1, centred, 0)
+            return t.where(t.as_tensor(length) > 1, rounded_sum(middles, -0.5), 0)
         case "half_pixel_symmetric":
-            return centred + (size - length / scale) * 0.5
+            share = rounded_quotient(length, rounded_product(scale, size))
+            offset = rounded_product(size, 0.5 * (1 - share))
+            return t.in_double(lambda a, b, c: a + b / c - 0.5, offset, places + 0.5, scale)
         case "tf_half_pixel_for_nn":
-            return (places + 0.5) / scale
+            return middles
         case "asymmetric":
-            return places / scale
+            return rounded_quotient(places, scale)
         case "align_corners":
-            return places * (size - 1) / t.maximum(length - 1, 1)
+            return rounded_quotient(rounded_product(places, size - 1), t.maximum(length - 1, 1))
     raise UnsupportedError(f"resizing with {coordinates!r} coordinates is not supported")
+
+
+def _stepped_places(coordinates: str, mode: str, places: Tensor, size: Dim, length: Dim) -> Tensor:
+    ends: tuple[Operand, Operand] = (size, length)
+    if coordinates == "align_corners":
+        ends = (size - 1, t.maximum(length - 1, 1))
+    if coordinates != "half_pixel":
+        places = rounded_product(places, rounded_quotient(*ends))
+        rounds = mode == "nearest" and coordinates == "align_corners"
+        return t.floor(places) + (places >= t.floor(places) + 0.5) if rounds else places
+    middles = rounded_product(places + 0.5, rounded_quotient(*ends))
+    return t.floor(middles) if mode == "nearest" else rounded_sum(middles, -0.5)
 
 
 def _cubic_weight(d: Tensor, a: float) -> Tensor:

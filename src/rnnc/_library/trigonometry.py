@@ -5,6 +5,8 @@ import math
 from rnnc import _trace as t
 from rnnc._trace import Tensor
 
+_LARGE = 1e9  # beyond it, 1 is lost beside a square
+
 
 def tan(x: Tensor) -> Tensor:
     return t.sin(x) / t.cos(x)
@@ -19,21 +21,26 @@ def acos(x: Tensor) -> Tensor:
 
 
 def sinh(x: Tensor) -> Tensor:
-    return 0.5 * (t.expm1(x) - t.expm1(-x))
+    """From the half angle, since exp(x) overflows before the result does."""
+    up, down = t.expm1(0.5 * x), t.expm1(-0.5 * x)
+    return 0.5 * (up - down) * (up + down + 2)
 
 
 def cosh(x: Tensor) -> Tensor:
-    return 0.5 * (t.exp(x) + t.exp(-x))
+    up, down = t.exp(0.5 * x), t.exp(-0.5 * x)
+    return 0.5 * up * up + 0.5 * down * down
 
 
 def asinh(x: Tensor) -> Tensor:
-    size = abs(x)
+    size = t.where(x < 0, -x, x)  # with abs, the slope at 0 would be 0
     near = t.log1p(size + x * x / (1 + t.sqrt(1 + x * x)))
-    return t.sign(x) * t.where(size < 1e6, near, t.log(size) + math.log(2))
+    y = t.where(size < _LARGE, near, t.log(size) + math.log(2))
+    return t.where(x < 0, -y, y)
 
 
 def acosh(x: Tensor) -> Tensor:
-    return t.log(x + t.sqrt(x - 1) * t.sqrt(x + 1))
+    near = t.log1p(x - 1 + t.sqrt(x - 1) * t.sqrt(x + 1))
+    return t.where(x < _LARGE, near, t.log(x) + math.log(2))
 
 
 def atanh(x: Tensor) -> Tensor:

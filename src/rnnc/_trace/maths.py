@@ -88,8 +88,13 @@ def remainder(a: Operand, b: Operand) -> Tensor:
 
 def floor_divide(a: Operand, b: Operand) -> Tensor:
     a, b = promote(a, b)
-    quotient = apply("div", a - remainder(a, b), b)
-    return where(b == 0, a / b, round(quotient)) if a.dtype.is_float else quotient
+    if not a.dtype.is_float:
+        return apply("div", a - remainder(a, b), b)
+    rest = fmod(a, b)
+    quotient = (a - rest) / b
+    quotient = where((rest != 0) & ((rest < 0) != (b < 0)), quotient - 1, quotient)
+    whole = floor(quotient)  # the division may have rounded either way
+    return where(b == 0, a / b, where(quotient - whole > 0.5, whole + 1, whole))
 
 
 def power(base: Operand, exponent: Operand) -> Tensor:
@@ -115,8 +120,12 @@ def _repeated_product(x: Tensor, count: int) -> Tensor:
 
 
 def _integer_power(x: Tensor, y: Tensor) -> Tensor:
-    """By squaring. Six bits suffice: any larger power of a base beyond 1 overflows."""
+    """By squaring. It wraps round, as the hashes that are written with it expect."""
+    bits = 63 if y.known is None else int(y.known.max(initial=1)).bit_length()
     result, square = cast(as_tensor(1), INT), x
-    for bit in range(6):
+    for bit in range(bits):
         result, square = where((y & (1 << bit)) != 0, result * square, result), square * square
-    return where((abs(x) != 1) & ((y < 0) | ((x == 0) & (y > 0))), 0, result)
+        if bit < 62 and square.known is not None and not square.known.any():  # an even base, as in a shift
+            result = where(y >= 2 << bit, 0, result)
+            break
+    return where((abs(x) != 1) & (y < 0), 0, result)

@@ -1,12 +1,11 @@
 """Elementwise functions, activations, reductions and products."""
 
-import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from rnnc import _autodiff
 from rnnc import _trace as t
-from rnnc._library import activations, indexing
+from rnnc._library import activations, indexing, statistics
 from rnnc._library import einsum as _einsum
 from rnnc._trace import Tensor
 from rnnc._trace.reductions import Axes
@@ -125,8 +124,7 @@ def mean(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 def var(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The mean squared distance from the mean: it divides by n, as NumPy does."""
-    centred = floats(x) - mean(x, axis, keepdims=True)
-    return t.mean(centred * centred, axis, keepdims)
+    return statistics.variance(floats(x), axis, keepdims)
 
 
 def max(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
@@ -151,11 +149,7 @@ def all(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 def logsumexp(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """log(sum(exp(x))), without overflow."""
-    x = floats(x)
-    largest = t.max(x, axis, keepdims=True)
-    shift = t.where(abs(largest) < math.inf, largest, 0)
-    result = t.log(t.sum(t.exp(x - shift), axis, keepdims=True)) + shift
-    return result if keepdims else t.squeeze(result, *t.axes_of(axis, x.ndim))
+    return statistics.logsumexp(floats(x), axis, keepdims)
 
 
 def argmax(x: TensorLike, axis: int, keepdims: bool = False) -> Tensor:

@@ -1,0 +1,116 @@
+"""Casts to the types that a graph lacks. A narrow integer is held as int64, and a half float as float32."""
+
+import numpy as np
+
+from rnnc import _trace as t
+from rnnc._ir.graph import Value
+from rnnc._ir.types import DType
+from rnnc._ops import Broadcast, Elementwise, Reshape, Size
+from rnnc._trace import Tensor
+from rnnc._trace.builder import Builder, current, known_array
+from rnnc._trace.tensor import apply, emit, unstretched
+
+_LONGEST_FORMULA = 64  # nodes
+# On float32 operands, these give the same bits whether or not they pass through float64.
+_ROUNDED_ALIKE = ("add", "sub", "mul", "div", "sqrt", "neg", "abs", "max", "min")
+
+
+def converted(x: Tensor, name: str) -> Tensor:
+    """What a cast to the NumPy type `name`, or to "bfloat16", gives."""
+    if name in ("float16", "bfloat16"):
+        return t.rounded_to(x, name)
+    dtype = np.dtype(name)
+    if dtype.kind not in "iu":
+        return t.cast(x, DType.of(dtype))
+    if x.dtype.is_float:  # as on x86, NaN and what does not fit become the least int32 or int64
+        limit = 2 ** (31 if dtype.kind == "i" and dtype.itemsize <= 4 else 63)
+        return wrapped(t.where(abs(x) < float(limit), t.cast(x, t.INT), -limit), name)
+    return t.cast(x, t.INT) if x.dtype == t.BOOL else wrapped(x, name)
+
+
+def wrapped(x: Tensor, name: str) -> Tensor:
+    """Integers brought into the range of the NumPy type `name`, as overflow does."""
+    if x.dtype != t.INT or np.dtype(name).itemsize == 8:
+        return x
+    limits = np.iinfo(name)
+    return ((x - limits.min) & (limits.max - limits.min)) + limits.min if limits.min else x & limits.max
+
+
+def enclosed(y: Tensor) -> Tensor:
+    """`y`, with the float64 arithmetic just before it moved into an "in_double" node, as `t.in_double` makes.
+
+    It is for doubles that a float32 model does not ask for, such as Python's floats. Where float32 gives the
+    same bits, no float64 is left.
+    """
+    formula: dict[Value, None] = {}
+    operands: dict[Value, None] = {}
+    pending = [y.value]
+    while pending and len(formula) <= _LONGEST_FORMULA:
+        value = _uncaptured(pending.pop())
+        if value in formula or known_array(value) is not None:
+            continue
+        if value is not y.value and value.type.dtype != t.DOUBLE:
+            operands[value] = None
+        elif value.node is not None and isinstance(value.node.op, Elementwise | Broadcast | Reshape):
+            formula[value] = None
+            pending += value.node.inputs
+        else:
+            return y
+    if pending or y.dtype == t.DOUBLE or all(value.type.dtype != t.DOUBLE for value in formula):
+        return y
+    if (direct := _in_float32(y)) is not None:
+        return direct
+
+    def body(**named: Tensor) -> list[Tensor]:
+        made = dict(zip(operands, named.values()))
+
+        def again(value: Value) -> Tensor:
+            value = _uncaptured(value)
+            if value in formula and value not in made and value.node is not None:
+                made[value] = emit(value.node.op, *map(again, value.node.inputs))
+            return made.get(value, Tensor(value))
+
+        return [again(y.value)]
+
+    return t.composite("in_double", body, {f"x{index}": Tensor(x) for index, x in enumerate(operands)})[0]
+
+
+def _uncaptured(value: Value) -> Value:
+    """What a loop's body has captured, as the graph outside knows it."""
+    builder: Builder | None = current()
+    while value.node is None and builder is not None:
+        value = next((outer for outer, inner in builder.captures.items() if inner is value), value)
+        builder = builder.parent
+    return value
+
+
+def _function_of(x: Tensor) -> tuple[str, list[Tensor]]:
+    node = _uncaptured(unstretched(x).value).node
+    if node is None or not isinstance(node.op, Elementwise):
+        return "", []
+    return node.op.function, [Tensor(_uncaptured(value)) for value in node.inputs]
+
+
+def _in_float32(y: Tensor) -> Tensor | None:
+    """`y` without float64, if it rounds one operation on numbers that float32 holds."""
+    function, operands = _function_of(y)
+    if function != "to_float":
+        return None
+    function, operands = _function_of(operands[0])
+    if function == "to_double":
+        return t.broadcast_to(t.cast(operands[0], t.FLOAT), y.shape)
+    singles = [single for x in operands if (single := _exact_float32(x)) is not None]
+    is_alike = function in _ROUNDED_ALIKE and len(singles) == len(operands)
+    return t.broadcast_to(apply(function, *singles), y.shape) if is_alike else None
+
+
+def _exact_float32(x: Tensor) -> Tensor | None:
+    if x.known is not None:
+        single = t.as_tensor(x.known, t.FLOAT)
+        return single if single.known is not None and (single.known == x.known).all() else None
+    function, operands = _function_of(x)
+    if function != "to_double":
+        return None
+    node = operands[0].value.node
+    is_exact = operands[0].dtype == t.FLOAT or (node is not None and isinstance(node.op, Size))
+    return t.cast(operands[0], t.FLOAT) if is_exact else None
