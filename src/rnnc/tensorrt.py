@@ -16,8 +16,10 @@ from rnnc import _archive
 from rnnc import _ops as ops
 from rnnc._archive.atomic import as_path, replacing
 from rnnc._errors import FormatError, InputError, UnsupportedError
+from rnnc._exporters.onnx.refusals import count_rules
 from rnnc._exporters.preparation import interface
 from rnnc._exporters.tensorrt import build
+from rnnc._exporters.tensorrt.narrowing import without_doubles
 from rnnc._exporters.tensorrt.profile import Shapes
 from rnnc._exporters.tensorrt.rewrites import with_wide_ports
 from rnnc._exporters.tensorrt.session import Session
@@ -27,6 +29,7 @@ from rnnc._ir.graph import Graph, Node
 from rnnc._ir.program import Port, Program
 from rnnc._ir.types import FLOAT, DType
 from rnnc._runtime.arrays import convert
+from rnnc._runtime.autograd import refusing_backward
 from rnnc._runtime.engine import Engine
 from rnnc._runtime.nesting import Signature, nester
 
@@ -56,10 +59,16 @@ class Module(torch.nn.Module):
             raise InputError(
                 f"Module takes an engine, not a {type(engine).__name__}; call rnnc.compile first"
             )
-        program = interface(engine._program)
-        built = build(program, precision=precision, shapes=shapes, workspace=workspace, package=package)
-        facts = json.dumps({"package": built.package, "profile": built.profile})
-        self._adopt(built.plan, _archive.to_bytes(_outline(program)), facts.encode())
+        program = interface(without_doubles(engine._program))
+        outline = _outline(program)
+        # Floats show a refusal as NaN. Other results need the verdict on what cannot be checked in advance.
+        has_only_floats = all(y.dtype.is_float for y in program.graph.output_types)
+        reports = not has_only_floats and count_rules(outline) < count_rules(program)
+        built = build(
+            program, precision=precision, shapes=shapes, workspace=workspace, package=package, reports=reports
+        )
+        facts = json.dumps({"package": built.package, "profile": built.profile, "verdict": built.verdict})
+        self._adopt(built.plan, _archive.to_bytes(outline), facts.encode())
 
     def _adopt(self, plan: bytes, outline: bytes, facts: bytes) -> None:
         self._parts = {"plan": plan, "outline": outline, "facts": facts}
@@ -76,9 +85,19 @@ class Module(torch.nn.Module):
             self._sessions[device] = Session(self._facts["package"], self._parts["plan"], device)
         wide = with_wide_ports(outline)
         inputs = {port.name: x.to(device, _dtype(port)).contiguous() for port, x in zip(wide.inputs, tensors)}
-        results = self._sessions[device].run(inputs, {port.name: _dtype(port) for port in wide.outputs})
+        outputs = {port.name: _dtype(port) for port in wide.outputs}
+        verdict = self._facts.get("verdict")
+        results = self._sessions[device].run(inputs, outputs | ({verdict: torch.bool} if verdict else {}))
+        if verdict and not results.pop():
+            raise InputError(
+                "an id, index, length or size that the model works out from these inputs is out of range; "
+                "call the rnnc engine with them to see which"
+            )
         floats = next((x.dtype for x in tensors if x.is_floating_point()), torch.float32)
-        return nester(outline.results)([_shown(y, port, floats) for y, port in zip(results, outline.outputs)])
+        shown = [_shown(y, port, floats) for y, port in zip(results, outline.outputs)]
+        return nester(outline.results)(
+            refusing_backward(shown, [x for x in values if isinstance(x, torch.Tensor)])
+        )
 
     def _checked(self, values: Sequence[Any]) -> list[torch.Tensor]:
         """The inputs as tensors. Integers are read on the host, to be checked as an engine checks them."""

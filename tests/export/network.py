@@ -2,6 +2,7 @@
 
 No GPU is needed, and a node that the parser misreads gives a wrong answer here as it would in an engine.
 Each function below is named after the type of layer that it runs. An unknown layer fails the test.
+TensorRT does not promise that a maximum or a clip keeps NaN, so here they drop it.
 """
 
 from collections import ChainMap
@@ -28,18 +29,19 @@ def divide(a, b):
 
 FUNCTIONS = {
     "SUM": np.add, "SUB": np.subtract, "PROD": np.multiply, "DIV": divide, "FLOOR_DIV": np.floor_divide,
-    "MAX": np.maximum, "MIN": np.minimum, "POW": np.power, "AND": np.logical_and, "OR": np.logical_or,
+    "MAX": np.fmax, "MIN": np.fmin, "POW": np.power, "AND": np.logical_and, "OR": np.logical_or,
     "XOR": np.logical_xor, "EQUAL": np.equal, "LESS": np.less, "GREATER": np.greater, "NOT": np.logical_not,
     "NEG": np.negative, "ABS": np.abs, "SIGN": np.sign, "SQRT": np.sqrt, "RECIP": np.reciprocal,
     "FLOOR": np.floor, "CEIL": np.ceil, "ROUND": np.rint, "EXP": np.exp, "LOG": np.log, "SIN": np.sin,
-    "COS": np.cos, "ATAN": np.arctan, "ERF": lambda x: torch.erf(torch.tensor(x)).numpy(),
+    "COS": np.cos, "ATAN": np.arctan, "ISNAN": np.isnan,
+    "ERF": lambda x: torch.erf(torch.tensor(x)).numpy(),
 }  # fmt: skip
 ACTIVATIONS = {
-    "RELU": lambda x, alpha, beta: np.maximum(x, 0),
+    "RELU": lambda x, alpha, beta: np.fmax(x, 0),
     "TANH": lambda x, alpha, beta: np.tanh(x),
     "SIGMOID": lambda x, alpha, beta: 1 / (1 + np.exp(-x)),
-    "HARD_SIGMOID": lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1),
-    "CLIP": np.clip,
+    "HARD_SIGMOID": lambda x, alpha, beta: np.fmin(np.fmax(alpha * x + beta, 0), 1),
+    "CLIP": lambda x, alpha, beta: np.fmin(np.fmax(x, alpha), beta),
 }
 
 
@@ -97,7 +99,10 @@ class Network:
             result = self.value(operands[0 if self.value(condition.get_input(0), known) else 1], known)
         else:
             result = globals()[kind.lower()](layer, *(self.value(x, known) for x in operands))
-        known[tensor] = np.asarray(result, trt.nptype(tensor.dtype))
+        if tensor.dtype == trt.bfloat16:
+            known[tensor] = torch.tensor(result).bfloat16().float().numpy()
+        else:
+            known[tensor] = np.asarray(result, trt.nptype(tensor.dtype))
         return known[tensor]
 
     def run_loop(self, loop, known):
@@ -230,6 +235,15 @@ def reduce(layer, x):
     return FUNCTIONS[layer.op.name].reduce(x, axes_in(layer.axes), keepdims=layer.keep_dims)
 
 
+def cumulative(layer, x, axis):
+    assert not layer.exclusive
+    return (
+        np.flip(np.cumsum(np.flip(x, int(axis)), int(axis)), int(axis))
+        if layer.reverse
+        else np.cumsum(x, int(axis))
+    )
+
+
 def topk(layer, x, count=None):
     assert x.size == 1
     return x
@@ -273,6 +287,7 @@ def biased(layer, y, bias):
 def pooling(layer, x):
     rank, layout = x.ndim - 2, (tuple(layer.window_size_nd), tuple(layer.stride_nd))
     if layer.type == trt.PoolingType.MAX:
+        x = np.fmax(x, np.finfo(x.dtype).min)
         return getattr(functional, f"max_pool{rank}d")(padded(layer, x, -np.inf), *layout).numpy()
     mean = getattr(functional, f"avg_pool{rank}d")
     share = mean(padded(layer, np.ones_like(x), 0 if layer.average_count_excludes_padding else 1), *layout)

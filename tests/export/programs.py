@@ -42,7 +42,7 @@ def functions(x, n):
     }
     results = [t.expm1(x * 1e-6), t.log1p(x * 1e-6), t.log1p(x * 0.01), t.round(t.round(x * 4) / 2)]
     for name, function in ops.FUNCTIONS.items():
-        for dtype in function.accepts:
+        for dtype in (dtype for dtype in operands if dtype in function.accepts and name != "to_double"):
             a, b = operands[dtype]
             condition = n > 2 if dtype == t.INT else x > 1
             results.append(
@@ -69,7 +69,7 @@ def structure(x, n):
 def positions(x, n):
     """Unchecked positions are clamped, and repeated ones are applied in turn."""
     repeated = t.concatenate([n - 1, n - 1])
-    updates = t.reshape(t.cast(t.arange(repeated.shape[0]), t.FLOAT), [-1, 1, 1]) * 0.3 + x[:1]
+    updates = t.reshape(t.cast(t.arange(repeated.shape[0]), x.dtype), [-1, 1, 1]) * 0.3 + x[:1]
     return [
         emit(ops.Take(0), x, n * 2 - 3),
         t.take(t.concatenate([x, x]), -n, 0),

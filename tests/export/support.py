@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 
+import frameworks
 import numpy as np
 import onnx
 import onnxruntime
@@ -10,8 +11,14 @@ from compiler.native import inputs_for
 from export.programs import run_in_chunks
 from helpers import assert_close
 
+from rnnc._export import export_program
+from rnnc._exporters.onnx import Dialect, to_model
+from rnnc._exporters.tensorrt import rewrites
+from rnnc._exporters.tensorrt.narrowing import without_doubles
 from rnnc._reference import interpret
 
+WIDE_TARGETS = ("onnx", "onnx unoptimised", "tvm")  # those that have float64
+TARGETS = (*WIDE_TARGETS, "tensorrt")
 SIZES = ({"T": 7, "B": 3}, {"T": 1, "B": 1}, {"T": 12, "B": 5})
 
 
@@ -23,13 +30,41 @@ def kinds(graph):
     return counts
 
 
-def onnx_runner(model):
+def onnx_runner(model, optimised=True, threads=1):
     onnx.checker.check_model(model, full_check=True)
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    if not optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     names = [port.name for port in model.graph.input]
     return lambda *arrays: session.run(None, dict(zip(names, arrays, strict=True)))
+
+
+def tvm_runner(program, folder, **options):
+    """A function that runs the module, and the module."""
+    tvm = frameworks.require("tvm")
+    export_program(program, folder / "model.json", "tvm", options)
+    module = tvm.ir.load_json((folder / "model.json").read_text())
+    assert tvm.relax.analysis.check_well_formed(module)
+    main = tvm.relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"]
+
+    def run(*arrays):
+        results = main(*map(tvm.runtime.tensor, arrays))
+        return [results.numpy()] if hasattr(results, "numpy") else [y.numpy() for y in results]
+
+    return run, module
+
+
+def runner(target, program, folder):
+    """The program in one of `TARGETS`, as a function of arrays."""
+    if target == "tvm":
+        return tvm_runner(program, folder)[0]
+    if target == "tensorrt":
+        from export.network import Network
+
+        return Network(to_model(without_doubles(program), Dialect(tensorrt=True), rewrites.adapt))
+    return onnx_runner(to_model(program, Dialect()), optimised=target == "onnx")
 
 
 def assert_agrees(run, program, sizes=SIZES, tolerance=2e-5):

@@ -9,7 +9,6 @@ from export import programs
 from export.programs import X, cell, weight
 from export.support import assert_agrees, assert_streams, declared, kinds, metadata, onnx_runner
 from helpers import program_of, tensor_type
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from rnnc import _ops as ops
 from rnnc import _trace as t
@@ -120,18 +119,10 @@ def test_only_a_mask_of_first_steps_becomes_lengths(mask, node, steps):
 
 def test_layers_leave_as_their_own_nodes():
     counts = kinds(to_model(programs.program(programs.layers), Dialect()).graph)
-    wanted = {"Conv": 2, "ConvTranspose": 2, "MaxPool": 3, "AveragePool": 2, "LayerNormalization": 2}
+    # Beside each MaxPool, an AveragePool finds the windows that hold a NaN.
+    wanted = {"Conv": 2, "ConvTranspose": 2, "MaxPool": 2, "AveragePool": 4, "LayerNormalization": 2}
     assert {name: counts[name] for name in wanted} == wanted
     assert counts["Softmax"] == counts["LogSoftmax"] == 1
-
-
-def test_onnx_runtime_refuses_ids_and_lengths_that_are_too_large():
-    x, good, bad = np.ones((3, 1, 4), "f4"), np.array([2]), np.array([5])
-    for function in (lambda x, n: t.take(weight(5, 2), n), lambda x, n: cell("lstm", x, n)):
-        run = onnx_runner(to_model(programs.program(function), Dialect()))
-        run(x, good)
-        with pytest.raises(InvalidArgument):
-            run(x, bad)
 
 
 def test_ports_keep_their_types_and_declare_their_shapes(tmp_path):

@@ -20,6 +20,7 @@ from rnnc._exporters.onnx import Dialect, to_model
 from rnnc._exporters.preparation import interface
 from rnnc._exporters.tensorrt import library, rewrites, worker
 from rnnc._exporters.tensorrt.profile import profile
+from rnnc._library import indexing
 from rnnc._streaming import streamed
 
 HARD, RELU, TANH = ("hard_sigmoid", 0.3, 0.4), ("relu",), ("tanh",)
@@ -173,6 +174,32 @@ def test_default_shapes_obey_the_guards():
 def test_bad_options_are_refused_and_nothing_is_written(options, message, tmp_path):
     with pytest.raises(rnnc.InputError, match=message):
         export_program(program_of(programs.strided_stream, programs.X), tmp_path / "x", "tensorrt", options)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_what_rnnc_widens_for_accuracy_builds_in_float32(stream, tmp_path):
+    def function(x):
+        wide = t.in_double(lambda a, b: a * 0.1 + b, x, x * x)
+        return indexing.cumsum(x, 0) + indexing.cumsum(t.tanh(x), 0, function="mul") + wide + x * 1e3 % 0.7
+
+    program = program_of(lambda x: function(t.round(x * 8) / 8), programs.X)
+    model = built(program, tmp_path, stream=stream)
+    if stream:
+        assert_streams(Network(model), model, program)
+    else:
+        assert_both_agree(model, program)
+
+
+def test_float64_is_refused_by_name(tmp_path):
+    def function(x):
+        with t.layer("oscillator"):
+            return t.cast(t.sin(t.cast(x, t.DOUBLE) * 1e9), t.FLOAT)
+
+    with pytest.raises(rnnc.UnsupportedError, match="the layer 'oscillator' works in float64"):
+        built(program_of(function, programs.X), tmp_path)
+    with pytest.raises(rnnc.UnsupportedError, match=r"the input 'x0' is float64.*float32 version"):
+        built(program_of(t.tanh, tensor_type("T", 3, dtype=t.DOUBLE)), tmp_path)
     assert not list(tmp_path.iterdir())
 
 

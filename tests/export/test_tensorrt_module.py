@@ -4,6 +4,7 @@ import contextlib
 import copy
 import ctypes
 import pickle
+from pathlib import Path
 from types import SimpleNamespace
 
 import frameworks
@@ -93,8 +94,9 @@ def test_the_stand_in_has_only_methods_that_tensorrt_has():
     assert {name for name in vars(Context) if name[0] != "_"} - set(dir(trt.IExecutionContext)) == {"memory"}
 
 
-def stand_in(engine, monkeypatch):
-    context = Context(to_model(interface(engine._program), Dialect(tensorrt=True), rewrites.adapt))
+def stand_in(engine, monkeypatch, verdict=None):
+    dialect = Dialect(tensorrt=True, verdict=verdict)
+    context = Context(to_model(interface(engine._program), dialect, rewrites.adapt))
     loaded = SimpleNamespace(create_execution_context=lambda: context)
     monkeypatch.setattr(
         trt, "Runtime", lambda logger: SimpleNamespace(deserialize_cuda_engine=lambda _: loaded)
@@ -128,6 +130,37 @@ def test_calls_reach_the_context_and_results_nest(engine, module, monkeypatch):
     context = stand_in(engine, monkeypatch)
     assert_like_source(copy.deepcopy(module))
     assert list(context.allocators) == ["y"]  # it is as long as the longest row
+
+
+def test_backward_through_a_result_raises(engine, module, monkeypatch):
+    stand_in(engine, monkeypatch)
+    ids, lengths, (h, c) = tagger_inputs(2, 3)
+    with torch.enable_grad():
+        y = copy.deepcopy(module)(ids, lengths, (h.requires_grad_(), c))["y"]
+        with pytest.raises(rnnc.UnsupportedError, match="passes no gradient"):
+            y.sum().backward()
+    assert_close(y.numpy(), SOURCE(ids, lengths, (h, c))["y"].detach())
+
+
+def test_a_computed_id_out_of_range_is_an_error_where_results_are_integers(monkeypatch):
+    class Next(torch.nn.Embedding):
+        def forward(self, ids):
+            return super().forward(ids + 1).argmax(-1)
+
+    source, ids = Next(5, 3).eval(), torch.tensor([0, 3, 2])
+    engine = rnnc.compile(source, (ids,))
+    module = tensorrt.Module(engine, package="tensorrt_rtx")
+    stand_in(engine, monkeypatch, "accepted")
+    assert_close(module(ids), source(ids))
+    with pytest.raises(rnnc.InputError, match="out of range"):
+        module(ids + 1)
+
+
+def test_a_file_of_the_first_release_opens():
+    """Its plan, which only a GPU reads, is cut short."""
+    module = tensorrt.load(Path(__file__).with_name("version-1.trt"))
+    with pytest.raises(rnnc.InputError, match="id 5 is out of range"):
+        module(torch.tensor([1, 5]))
 
 
 def test_running_without_a_gpu_is_a_clear_error(module, monkeypatch):

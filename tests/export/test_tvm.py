@@ -10,7 +10,7 @@ import pytest
 import torch
 from export import programs
 from export.models import Reader
-from export.support import assert_agrees
+from export.support import assert_agrees, tvm_runner
 from helpers import assert_close, program_of
 
 import rnnc
@@ -21,19 +21,6 @@ from rnnc._export import export_program
 from rnnc._reference import interpret
 
 tvm = frameworks.require("tvm")
-
-
-def runner(program, folder, **options):
-    export_program(program, folder / "model.json", "tvm", options)
-    module = tvm.ir.load_json((folder / "model.json").read_text())
-    assert tvm.relax.analysis.check_well_formed(module)
-    main = tvm.relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"]
-
-    def run(*arrays):
-        results = main(*map(tvm.runtime.tensor, arrays))
-        return [results.numpy()] if hasattr(results, "numpy") else [y.numpy() for y in results]
-
-    return run, module
 
 
 def test_every_primitive_and_function_has_a_rule():
@@ -48,13 +35,13 @@ def test_every_primitive_and_function_has_a_rule():
 @pytest.mark.parametrize("function", programs.FUNCTIONS)
 def test_programs_agree_with_the_interpreter(function, tmp_path):
     program = programs.program(function)
-    assert_agrees(runner(program, tmp_path)[0], program)
+    assert_agrees(tvm_runner(program, tmp_path)[0], program)
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_random_graphs_agree_with_the_interpreter(seed, tmp_path):
     program, sizes = programs.random_program(seed)
-    assert_agrees(runner(program, tmp_path)[0], program, sizes, tolerance=1e-4)
+    assert_agrees(tvm_runner(program, tmp_path)[0], program, sizes, tolerance=1e-4)
 
 
 def test_a_library_runs_without_rnnc_and_agrees_with_pytorch(tmp_path):
@@ -80,7 +67,7 @@ def test_bad_sizes_and_ids_are_refused(tmp_path):
         t.check_range(n, 0, x.shape[0], "length")
         return t.scan(lambda state, items: ([state[0] + items[0]], []), [x[2]], [x])[0]
 
-    run, _ = runner(programs.program(function), tmp_path)
+    run, _ = tvm_runner(programs.program(function), tmp_path)
     x = np.ones((3, 1, 4), "f4")
     assert_close(run(x, np.array([3]))[0], np.full((1, 4), 4.0))
     with pytest.raises(ValueError, match="length out of range"):
@@ -93,7 +80,7 @@ def test_bad_sizes_and_ids_are_refused(tmp_path):
 
 def test_a_stream_feeds_all_its_state_back(tmp_path):
     program = program_of(programs.strided_stream, programs.X)
-    run, module = runner(program, tmp_path, stream=True)
+    run, module = tvm_runner(program, tmp_path, stream=True)
     inputs = {
         x.name: (x.ty.dtype.dtype, [getattr(n, "name", None) or int(n) for n in x.ty.shape.values])
         for x in module["main"].params

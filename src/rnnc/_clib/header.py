@@ -7,9 +7,9 @@ from rnnc._clib.interface import Argument, Interface, Status
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 from rnnc._ir.graph import Guard
-from rnnc._ir.types import BOOL, FLOAT, INT
+from rnnc._ir.types import BOOL, DOUBLE, FLOAT, INT
 
-C_TYPES = {FLOAT: "float", INT: "int64_t", BOOL: "uint8_t"}
+C_TYPES = {FLOAT: "float", DOUBLE: "double", INT: "int64_t", BOOL: "uint8_t"}
 
 _MEANINGS = {
     Status.OK: "the outputs are written",

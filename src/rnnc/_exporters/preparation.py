@@ -17,6 +17,7 @@ from rnnc._trace import Tensor
 from rnnc._trace.builder import Builder
 from rnnc._trace.sizes import Sizes
 
+LONGEST_PLAIN_SUM = 1024  # terms that float32 can add one by one, and stay within 1e-5
 _LARGEST_LEAST_SIZE = 1 << 16
 
 
@@ -83,7 +84,7 @@ def _with_phase_as_state(step: Streamed) -> Program:
         tail = builder.finish([], [t.zeros([phase + 1], t.BOOL).value])
     graph = program.graph
     taker = program.inputs[-1].name
-    giver = _unused(f"{taker}.next", {port.name for port in program.outputs})
+    giver = unused(f"{taker}.next", {port.name for port in program.outputs})
     return replace(
         program,
         graph=Graph(graph.inputs, graph.nodes + tail.nodes, graph.outputs + tail.outputs),
@@ -96,7 +97,7 @@ def _with_phase_as_state(step: Streamed) -> Program:
 def _with_distinct_names(program: Program) -> Program:
     inputs = {port.name for port in program.inputs}
     taken = inputs | {port.name for port in program.outputs}
-    names = {x.name: _unused(x.name, taken) if x.name in inputs else x.name for x in program.outputs}
+    names = {x.name: unused(x.name, taken) if x.name in inputs else x.name for x in program.outputs}
     return replace(
         program,
         outputs=tuple(replace(port, name=names[port.name]) for port in program.outputs),
@@ -104,7 +105,7 @@ def _with_distinct_names(program: Program) -> Program:
     )
 
 
-def _unused(name: str, taken: set[str]) -> str:
+def unused(name: str, taken: set[str]) -> str:
     while name in taken:
         name += "_out"
     taken.add(name)

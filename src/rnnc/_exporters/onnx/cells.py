@@ -1,6 +1,8 @@
 """Standard cells as LSTM, GRU and RNN nodes, wherever every runtime gives those the same meaning."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,8 @@ _ACTIVATIONS = {
 }  # fmt: skip
 _GATE_ORDER = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "rnn": (0,)}  # ONNX's gates, as positions in ours
 _PEEPHOLE_ORDER = (0, 2, 1)
+_BOUNDED = ("sigmoid", "tanh", "hard_sigmoid", "scaled_tanh", "softsign")
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 def fits(dialect: Dialect, op: ops.Composite, operands: Mapping[str, Tensor]) -> bool:
@@ -28,6 +32,8 @@ def fits(dialect: Dialect, op: ops.Composite, operands: Mapping[str, Tensor]) ->
     if not all(isinstance(size, int) for name in ("weight", "recurrent") for size in operands[name].shape):
         return False
     if any(name not in _ACTIVATIONS for name, *_ in activations):
+        return False
+    if not all(x.known is None or np.isfinite(x.known).all() for x in operands.values()):
         return False
     # Runtimes disagree on whether an LSTM's clip also bounds the input of its last activation.
     if op.name == "lstm" and (
@@ -85,11 +91,49 @@ def _node(w: Writer, op: ops.Composite, xs: Mapping[str, Item], states: Sequence
 
     y, *stacked = w.products(op.name.upper(), inputs, 1 + len(states), **_attributes(op, xs))
     finals = [w.node("Squeeze", name, w.constant([0])) for name in stacked]
+    y = w.node("Squeeze", y, w.constant([1]))
+    if _may_drop_nan(w.dialect, op):
+        y, *finals = _with_nans(w, op, xs, y, finals)
     if lengths is not None and not is_checked(w, lengths, 1, xs["x"].type.shape[0]):
         # ONNX Runtime gives zeros for a row with no steps, where rnnc keeps the row's state.
         ran = w.compute(lambda n: t.expand_dims(n > 0, 1), lengths).name
         finals = [w.node("Where", ran, new, old.unstretched.name) for new, old in zip(finals, states)]
-    return [w.node("Squeeze", y, w.constant([1])), *finals]
+    return [y, *finals]
+
+
+def _may_drop_nan(dialect: Dialect, op: ops.Composite) -> bool:
+    """A clip may turn NaN into a number, and ONNX Runtime clips every gate that has a bias."""
+    is_smooth = all(name in ("sigmoid", "tanh") for name, *_ in _activations(op))
+    return not (dialect.tensorrt and is_smooth and dict(op.attributes)["clip"] is None)
+
+
+def _with_nans(
+    w: Writer, op: ops.Composite, xs: Mapping[str, Item], y: str, finals: Sequence[str]
+) -> list[str]:
+    """Makes each row NaN from the first step whose products are."""
+    given = {name: x for name, x in xs.items() if name in ("x", "mask") or x.known is None}
+    if any(name not in _BOUNDED for name, *_ in _activations(op)):
+        given["y"] = Item(y, op.body.output_types[0])  # it may have overflowed
+
+    def marks_of_steps(*operands: Tensor) -> Tensor:
+        named = dict(zip(given, operands))
+        mask = named.pop("mask", None)
+        rows = (x if name in ("x", "y", "h", "c") else t.reshape(x, [-1]) for name, x in named.items())
+        marks = reduce(add, map(_marks, rows))
+        return marks if mask is None else t.where(t.expand_dims(mask, -1), marks, 0)
+
+    marks = w.compute(marks_of_steps, *given.values())
+    direction = int(dict(op.attributes)["reverse"])
+    so_far = Item(w.node("CumSum", marks.name, w.constant(0), reverse=direction), marks.type)
+    if "mask" in xs:
+        so_far = w.compute(lambda marks, mask: t.where(t.expand_dims(mask, -1), marks, 0), so_far, xs["mask"])
+    total = w.node("ReduceSum", marks.name, w.constant([0]), keepdims=0)
+    return [w.node("Add", y, so_far.name), *(w.node("Add", final, total) for final in finals)]
+
+
+def _marks(x: Tensor) -> Tensor:
+    """NaN for each row that has a NaN, or two infinities that a product would cancel. Otherwise 0."""
+    return t.contract(t.minimum(abs(x), _LARGEST), t.full([x.shape[-1], 1], 1.0)) * 0
 
 
 def _attributes(op: ops.Composite, xs: Mapping[str, Item]) -> dict[str, Any]:

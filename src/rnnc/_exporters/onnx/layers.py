@@ -11,14 +11,17 @@ from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._exporters.onnx import cells
 from rnnc._exporters.onnx.control import unless_empty, zeros
+from rnnc._exporters.onnx.folds import with_nans
 from rnnc._exporters.onnx.primitives import Items, Types
 from rnnc._exporters.onnx.writer import Dialect, Item, Writer, rule
+from rnnc._exporters.preparation import LONGEST_PLAIN_SUM
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 from rnnc._library.convolution import Padding
 from rnnc._trace import Tensor
 
 _MOST_SPATIAL_AXES = 3
+_MOST_OVERLAP = 4  # long windows are copied out to be summed exactly, if that takes no more times the memory
 
 
 class Layer(NamedTuple):
@@ -27,6 +30,8 @@ class Layer(NamedTuple):
 
 
 def has_node(dialect: Dialect, op: ops.Composite, operands: Sequence[Tensor]) -> bool:
+    if any(x.dtype == t.DOUBLE for x in operands) and op.name != "cumsum":  # runtimes lack these in float64
+        return False
     return op.name in _LAYERS and _LAYERS[op.name].fits(dialect, op, dict(zip(op.operands, operands)))
 
 
@@ -44,6 +49,19 @@ def _composite(w: Writer, op: ops.Composite, types: Types, xs: Items) -> str | S
 def _softmax(w: Writer, op: ops.Composite, types: Types, xs: Mapping[str, Item]) -> str:
     kind = "Softmax" if op.name == "softmax" else "LogSoftmax"
     return w.node(kind, xs["x"].name, axis=dict(op.attributes)["axis"])
+
+
+def _cumsum_fits(dialect: Dialect, op: ops.Composite, xs: Mapping[str, Tensor]) -> bool:
+    return dict(op.attributes)["function"] == "add" and not dialect.tensorrt
+
+
+def _cumsum(w: Writer, op: ops.Composite, types: Types, xs: Mapping[str, Item]) -> str:
+    options, dtype = dict(op.attributes), types[0].dtype
+    x = w.compute(lambda x: t.cast(x, t.DOUBLE) if dtype.is_float else x, xs["x"])
+    flags = {name: int(options[name]) for name in ("exclusive", "reverse")}
+    return w.compute(
+        lambda y: t.cast(y, dtype), Item(w.node("CumSum", x.name, w.constant(0), **flags), x.type)
+    ).name
 
 
 def _layer_norm_fits(dialect: Dialect, op: ops.Composite, xs: Mapping[str, Tensor]) -> bool:
@@ -113,10 +131,14 @@ def _pool_fits(dialect: Dialect, op: ops.Composite, xs: Mapping[str, Tensor]) ->
     options, x = dict(op.attributes), xs["x"]
     if x.dtype != t.FLOAT or x.ndim > 2 + _MOST_SPATIAL_AXES or not _are_known(options["kernel"]):
         return False
-    is_dilated = any(dilation > 1 for dilation in options["dilations"])
+    if any(dilation > 1 for dilation in options["dilations"]):
+        return False
     if options["kind"] == "max":
-        return not (is_dilated and dialect.tensorrt)
-    is_plain = not is_dilated and not options["ceil_mode"] and _within(options["padding"], options["kernel"])
+        return True
+    window = math.prod(options["kernel"])
+    if LONGEST_PLAIN_SUM < window <= _MOST_OVERLAP * math.prod(options["strides"]):
+        return False
+    is_plain = not options["ceil_mode"] and _within(options["padding"], options["kernel"])
     return options["kind"] == "average" and is_plain
 
 
@@ -128,15 +150,24 @@ def _pool(w: Writer, op: ops.Composite, types: Types, xs: Mapping[str, Item]) ->
         counted = int(options["count_padding"])
         return w.node("AveragePool", x.name, pads=_pads(padding), count_include_pad=counted, **layout)
     if options["ceil_mode"]:  # runtimes differ on the last window, so it gets the padding that it needs
-        spans = [dilation * (size - 1) + 1 for size, dilation in zip(kernel, options["dilations"])]
-        axes = zip(padding, x.type.shape[2:], types[0].shape[2:], strides, spans)
+        axes = zip(padding, x.type.shape[2:], types[0].shape[2:], strides, kernel)
         padding = [
             (before, dims.maximum((places - 1) * stride + span - size - before, after))
             for (before, after), size, places, stride, span in axes
         ]
+    is_rectified = x.op == ops.Elementwise("max") and x.operands[1].is_all(0)
     if not _within(padding, kernel):
-        x, padding = w.compute(lambda x: t.pad(x, padding, -math.inf), x), [(0, 0)] * len(padding)
-    return w.node("MaxPool", x.name, pads=_pads(padding), dilations=options["dilations"], **layout)
+        x = w.compute(lambda x: t.pad(x, padding, -math.inf), x)
+        padding, is_rectified = [(0, 0)] * len(padding), False
+
+    def pooled(kind: str, function: Callable[[Tensor], Tensor]) -> Item:
+        given = x if is_rectified else w.compute(function, x)
+        return Item(w.node(kind, given.name, pads=_pads(padding), **layout), types[0])
+
+    # Runtimes give the least finite float where a window is all -inf. Doubled, that one overflows.
+    largest = pooled("MaxPool", lambda x: x * 0.5)
+    largest = largest if is_rectified else w.compute(lambda y: y * 2, largest)
+    return with_nans(w, largest, pooled("AveragePool", abs))
 
 
 def _pads(padding: Padding) -> list[Dim]:
@@ -155,6 +186,7 @@ _LAYERS = {
     **dict.fromkeys(("lstm", "gru", "rnn"), Layer(cells.fits, cells.write)),
     **dict.fromkeys(("conv", "conv_transpose"), Layer(_conv_fits, _conv)),
     **dict.fromkeys(("softmax", "log_softmax"), Layer(lambda *_: True, _softmax)),
+    "cumsum": Layer(_cumsum_fits, _cumsum),
     "layer_norm": Layer(_layer_norm_fits, _layer_norm),
     "pool": Layer(_pool_fits, _pool),
 }

@@ -4,17 +4,17 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 from onnx import ModelProto, helper, numpy_helper
 
+from rnnc import _trace as t
 from rnnc._archive.atomic import replacing
 from rnnc._errors import UnsupportedError
-from rnnc._exporters.onnx import control, elementwise, layers, primitives  # noqa: F401  (they add rules)
+from rnnc._exporters.onnx import control, elementwise, folds, layers, refusals  # noqa: F401  (they add rules)
+from rnnc._exporters.onnx.composed import with_exact_sigmoids
 from rnnc._exporters.onnx.writer import Dialect, Item, Writer, declared, names_read
 from rnnc._exporters.preparation import Bounds, description, interface, opened
-from rnnc._ir import dims
 from rnnc._ir.graph import Graph
-from rnnc._ir.program import Program
+from rnnc._ir.program import Port, Program
 from rnnc._passes.hoisting import hoist
 from rnnc._streaming import AxisChoice
 
@@ -41,25 +41,33 @@ def to_model(
     program: Program, dialect: Dialect, adapt: Callable[[Graph, Bounds], Graph] | None = None
 ) -> ModelProto:
     """`adapt` is a last pass, for a reader that takes only a part of ONNX."""
-    graph = opened(program.graph, partial(layers.has_node, dialect))
+    graph, rules = refusals.with_rules(
+        opened(program.graph, partial(layers.has_node, dialect)), program.guards
+    )
     bounds = Bounds(program)
-    graph = hoist(graph if adapt is None else adapt(graph, bounds))
-    w = Writer(dialect, bounds, (port.name for port in program.inputs + program.outputs))
-    arguments = []
-    for port, type in zip(program.inputs, graph.input_types):
-        is_narrow = np.dtype(port.dtype) != type.dtype.numpy
-        arguments.append(Item(w.cast(port.name, type.dtype.numpy) if is_narrow else port.name, type))
-        for axis, size in enumerate(type.shape):
-            if dims.as_symbol(size):
-                w.define(size, w.node("Shape", port.name, start=axis, end=axis + 1))
-    for port, result in zip(program.outputs, w.write(graph, arguments)):
-        is_narrow = np.dtype(port.dtype) != result.type.dtype.numpy
-        w.nodes("Identity", [w.cast(result.name, port.dtype) if is_narrow else result.name], [port.name])
+    graph = hoist(with_exact_sigmoids(graph if adapt is None else adapt(graph, bounds)))
+    ports = [*program.outputs, *([Port(dialect.verdict, "bool")] if dialect.verdict else [])]
+    w = Writer(dialect, bounds, (port.name for port in (*program.inputs, *ports)))
+    verdicts = refusals.bind_axes(w, program)
+    arguments = [
+        Item(port.name if port.dtype == type.dtype.value else w.cast(port.name, type.dtype.numpy), type)
+        for port, type in zip(program.inputs, graph.input_types)
+    ]
+    results, count = w.write(graph, arguments), len(program.outputs)
+    results, verdicts = results[:count], [*verdicts, *zip(rules, results[count:], strict=True)]
+    if dialect.verdict:
+        results.append(w.compute(lambda: t.as_tensor(True)))
+    if verdicts:
+        accepted = refusals.accepted(w, verdicts)
+        results = [refusals.spoiled(w, y, port.dtype, unless=accepted) for y, port in zip(results, ports)]
+    for port, y in zip(ports, results):
+        name = y.name if port.dtype == y.type.dtype.value else w.cast(y.name, port.dtype)
+        w.nodes("Identity", [name], [port.name])
 
     written = w.close(
         "model",
         [declared(port.name, type, port.dtype) for port, type in zip(program.inputs, graph.input_types)],
-        [declared(port.name, type, port.dtype) for port, type in zip(program.outputs, graph.output_types)],
+        [declared(port.name, y.type, port.dtype) for port, y in zip(ports, results)],
     )
     used = names_read(written.node)
     constants = {name: array for name, array in w.constants.items() if name in used}

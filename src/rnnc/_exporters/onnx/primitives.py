@@ -1,10 +1,7 @@
-"""The primitives that hold no graph."""
+"""The primitives that hold no graph, other than elementwise functions and folds."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import TypeAlias
-
-import numpy as np
 
 from rnnc import _ops as ops
 from rnnc import _trace as t
@@ -12,14 +9,11 @@ from rnnc._exporters.onnx.writer import Item, Writer, rule
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 from rnnc._ir.types import TensorType
-from rnnc._trace import Tensor
-from rnnc._trace.tensor import apply, emit
 
 Types: TypeAlias = Sequence[TensorType]
 Items: TypeAlias = Sequence[Item]
 
 _BEFORE_THE_START = -(2**63) + 1
-_REDUCTIONS = {"add": "ReduceSum", "mul": "ReduceProd", "max": "ReduceMax", "min": "ReduceMin"}
 
 
 @rule(ops.Constant)
@@ -97,13 +91,6 @@ def _pad(w: Writer, op: ops.Pad, types: Types, xs: Items) -> str:
     )
 
 
-@rule(ops.Reduce)
-def _reduce(w: Writer, op: ops.Reduce, types: Types, xs: Items) -> str:
-    if not op.axes:
-        return xs[0].name
-    return w.node(_REDUCTIONS[op.function], xs[0].name, w.constant(op.axes), keepdims=0)
-
-
 @rule(ops.Contract)
 def _contract(w: Writer, op: ops.Contract, types: Types, xs: Items) -> str:
     a, b = xs
@@ -119,43 +106,11 @@ def _contract(w: Writer, op: ops.Contract, types: Types, xs: Items) -> str:
 @rule(ops.Take)
 def _take(w: Writer, op: ops.Take, types: Types, xs: Items) -> str:
     x, positions = xs
-    return w.node("Gather", x.name, _positions(w, positions, x.type.shape[op.axis]), axis=op.axis)
+    return w.node("Gather", x.name, clamped(w, positions, x.type.shape[op.axis]), axis=op.axis)
 
 
-@rule(ops.Scatter)
-def _scatter(w: Writer, op: ops.Scatter, types: Types, xs: Items) -> str:
-    x, positions, updates = xs
-    rows = Item(_positions(w, positions, x.type.shape[0]), positions.type)
-    if op.combine != "set" and w.dialect.tensorrt:
-        return w.compute(partial(_scatter_by_comparing, op.combine), x, rows, updates).name
-    known = positions.known
-    is_unique = positions.type.size == 1 or (
-        known is not None and len(np.unique(known)) == positions.type.size
-    )
-    if op.combine == "set" and not is_unique:
-        updates = w.compute(_last_updates, x, rows, updates)
-    indices = w.node("Unsqueeze", rows.name, w.constant([1]))
-    return w.node(
-        "ScatterND", x.name, indices, updates.name, reduction=None if op.combine == "set" else op.combine
-    )
-
-
-def _last_updates(x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
-    """ONNX leaves open which of several updates to one row wins, so each becomes the last of them."""
-    last = emit(ops.Scatter("max"), t.zeros(x.shape[:1], t.INT), rows, t.arange(rows.shape[0]))
-    return emit(ops.Take(0), updates, emit(ops.Take(0), last, rows))
-
-
-def _scatter_by_comparing(combine: str, x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
-    """TensorRT's ScatterND only sets. This folds every update, or a neutral value, into every row."""
-    hits = t.expand_dims(rows, 1) == t.arange(x.shape[0])
-    neutral = ops.Reduce(combine, ()).neutral(x.dtype)
-    spread = t.where(t.reshape(hits, [*hits.shape, *[1] * (x.ndim - 1)]), t.expand_dims(updates, 1), neutral)
-    return apply(combine, x, t.reduce(combine, spread, [0]))
-
-
-def _positions(w: Writer, positions: Item, size: Dim) -> str:
-    """Positions that rnnc checks stay as they are, for the runtime to refuse. Others are clamped."""
+def clamped(w: Writer, positions: Item, size: Dim) -> str:
+    """Positions in range. Those that a check covers stay as they are, since a bad one fails the call."""
     if is_checked(w, positions, 0, size - 1):
         return positions.name
     if positions.op == ops.Elementwise("select") and is_checked(w, positions.operands[2], -size, size - 1):
@@ -173,7 +128,7 @@ def is_checked(w: Writer, x: Item, low: Dim, high: Dim) -> bool:
 
 @rule(ops.Check)
 def _check(w: Writer, op: ops.Check, types: Types, xs: Items) -> list[str]:
-    """ONNX has no assertion. TensorRT refuses no position or length either, so there all are clamped."""
+    """`refusals` enforces it. TensorRT reports no bad position or length, so there all are still clamped."""
     if not w.dialect.tensorrt:
         w.checks.append((xs[0], op))
     return []

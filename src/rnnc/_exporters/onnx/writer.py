@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from itertools import count
@@ -32,6 +33,7 @@ class Dialect:
 
     tensorrt: bool = False  # avoid what TensorRT rejects, or may read in another way
     half: bool = False  # products, convolutions and standard cells work in float16
+    verdict: str | None = None  # the name of a last output that says whether the engine accepts the call
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +88,13 @@ class Writer:
         while (name := f"{stem}_{next(self._serial)}") in self._reserved:
             pass
         return name
+
+    @contextmanager
+    def named(self, source: str) -> Iterator[None]:
+        """The names of the nodes written inside begin with `source`, if there is one."""
+        outer, self.source = self.source, source or self.source
+        yield
+        self.source = outer
 
     def nodes(self, kind: str, inputs: Sequence[str], outputs: Sequence[str], **attributes: Any) -> None:
         name = self.fresh(f"{self.source}/{kind}" if self.source else kind)
@@ -180,15 +189,13 @@ class Writer:
 
     def write(self, graph: Graph, arguments: Sequence[Item]) -> list[Item]:
         """Adds the nodes of a graph where the writer stands."""
-        items, source = dict(zip(graph.inputs, arguments, strict=True)), self.source
+        items = dict(zip(graph.inputs, arguments, strict=True))
         for node in graph.nodes:
-            self.source = node.source or source
             operands = tuple(items[value] for value in node.inputs)
-            types = [value.type for value in node.outputs]
-            names = RULES[type(node.op)](self, node.op, types, operands)
+            with self.named(node.source):
+                names = RULES[type(node.op)](self, node.op, [value.type for value in node.outputs], operands)
             for value, name in zip(node.outputs, [names] if isinstance(names, str) else names, strict=True):
                 items[value] = Item(name, value.type, node.op, operands)
-        self.source = source
         return [items[value] for value in graph.outputs]
 
     def compute(self, function: Callable[..., Tensor], *operands: Item) -> Item:
@@ -196,7 +203,7 @@ class Writer:
         with Builder(Sizes(trusting=True)).active() as builder:
             inputs = [builder.input(x.type) for x in operands]
             tensors = [
-                Tensor(value) if x.known is None else t.broadcast_to(t.as_tensor(x.known), x.type.shape)
+                Tensor(value) if x.known is None else t.broadcast_to(t.typed_constant(x.known), x.type.shape)
                 for x, value in zip(operands, inputs)
             ]
             graph = builder.finish(inputs, [builder.adopt(function(*tensors).value)])

@@ -15,9 +15,11 @@ from onnx import ModelProto
 from rnnc._archive.atomic import replacing
 from rnnc._errors import InputError, UnsupportedError
 from rnnc._exporters.onnx import Dialect, to_model
-from rnnc._exporters.preparation import interface
+from rnnc._exporters.onnx.refusals import count_rules
+from rnnc._exporters.preparation import interface, unused
 from rnnc._exporters.tensorrt import rewrites, worker
 from rnnc._exporters.tensorrt.library import library
+from rnnc._exporters.tensorrt.narrowing import without_doubles
 from rnnc._exporters.tensorrt.profile import Ranges, Shapes, profile
 from rnnc._ir.binding import bind_sizes
 from rnnc._ir.program import Program
@@ -31,6 +33,7 @@ class Built(NamedTuple):
     model: ModelProto  # what the parser was given
     profile: Ranges
     package: str
+    verdict: str | None  # the name of an added output, which says whether the engine accepts the call
 
 
 def export_tensorrt(
@@ -46,9 +49,14 @@ def export_tensorrt(
     time_axis: AxisChoice = None,
     batch_axis: AxisChoice = None,
 ) -> None:
-    program = interface(program, stream, time_axis, batch_axis)
+    program = interface(without_doubles(program), stream, time_axis, batch_axis)
+    feeds_back = dict(program.state).values()
+    # No value of a boolean stands out, so the engine needs another way to show that it refuses a call.
+    reports = any(port.dtype == "bool" and port.name not in feeds_back for port in program.outputs)
     with replacing(path) as file:  # a bad path shows before the build, which may take minutes
-        built = build(program, precision=precision, shapes=shapes, workspace=workspace, package=package)
+        built = build(
+            program, precision=precision, shapes=shapes, workspace=workspace, package=package, reports=reports
+        )
         file.write(built.plan)
         if onnx is not None:
             with replacing(onnx) as copy:
@@ -62,7 +70,9 @@ def build(
     shapes: Shapes | None,
     workspace: int | None,
     package: str | None,
+    reports: bool,
 ) -> Built:
+    """With `reports`, an engine that can refuse a call gets an output that says whether it accepts."""
     if precision not in (None, "float32", "float16"):
         raise InputError(f'precision={precision!r} is not available in TensorRT; use "float32" or "float16"')
     is_count = isinstance(workspace, Integral) and not isinstance(workspace, bool) and 0 < workspace < 2**63
@@ -70,13 +80,15 @@ def build(
         raise InputError(f"workspace= takes a number of bytes, as in 2**30, not {workspace!r}")
     ranges = profile(program, shapes)
     trt = library(package)
-    dialect = Dialect(tensorrt=True, half=(precision or program.precision) == "float16")
+    names = {port.name for port in program.inputs + program.outputs}
+    verdict = unused("accepted", names) if reports and count_rules(program) else None
+    dialect = Dialect(tensorrt=True, half=(precision or program.precision) == "float16", verdict=verdict)
     greatest = bind_sizes(program, [corners[-1] for corners in ranges.values()])
     adapt = partial(rewrites.adapt, ones=[name for name, size in greatest.items() if size == 1])
     model = to_model(rewrites.with_wide_ports(program), dialect, adapt)
 
     limit = None if workspace is None else int(workspace)
-    return Built(_build_apart(model, trt.name, ranges, limit), model, ranges, trt.name)
+    return Built(_build_apart(model, trt.name, ranges, limit), model, ranges, trt.name, verdict)
 
 
 def _build_apart(model: ModelProto, package: str, ranges: Ranges, workspace: int | None) -> bytes:

@@ -20,6 +20,7 @@ from rnnc._trace.tensor import apply
 
 _MOST_STEPS = 1 << 16  # of a loop that stops by itself, since here it must run to its limit
 _PLACE_VALUES = 1 << np.arange(63, dtype=np.int64)
+_DIGIT_BITS = 12
 _PORT_TYPES = {"int8": "int32", "uint8": "int32", "int16": "int32", "uint16": "int32"}
 _PORT_TYPES |= {"uint32": "int64", "uint64": "int64"}
 
@@ -35,9 +36,35 @@ def with_wide_ports(program: Program) -> Program:
 
 def adapt(graph: Graph, bounds: Bounds, ones: Collection[str] = ()) -> Graph:
     """`ones` names the sizes that the profile holds at 1."""
-    for rule in (partial(_avoid_empty, bounds), partial(_avoid_one_row, dict.fromkeys(ones, 1)), _adapt):
+    for rule in (
+        _exact_fmod,
+        partial(_avoid_empty, bounds),
+        partial(_avoid_one_row, dict.fromkeys(ones, 1)),
+        _adapt,
+    ):
         graph = rewrite(graph, rule)
     return graph
+
+
+def _exact_fmod(rewriter: Rewriter, node: Node, operands: list[Tensor]) -> Tensor | None:
+    """TensorRT rounds the quotient's product. This is a long division, in which every product is exact."""
+    if node.op != ops.Elementwise("fmod"):
+        return None
+    a, b = operands[0], abs(operands[1])
+    high = t.rounded_to(b, "bfloat16")
+    middle = t.rounded_to(b - high, "bfloat16")
+    parts = high, middle, b - high - middle  # of 8 bits each
+
+    def step(state: list[Tensor], items: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        rest, root = state[0], items[0]  # a digit's place value may be too large for float32; its root is not
+        digit = t.round(rest / (b * root * root))
+        for part in parts:
+            rest = rest - part * root * digit * root
+        return [t.where((digit == 0) | (b * root * root == np.inf), state[0], rest)], []
+
+    (rest,), _ = t.scan(step, [abs(a)], [t.as_tensor(2.0 ** np.arange(126, -1, -_DIGIT_BITS // 2))])
+    rest = t.where(abs(a) == np.inf, np.nan, t.where(rest < 0, rest + b, rest))
+    return t.where(a < 0, -rest, rest)
 
 
 def _avoid_one_row(

@@ -1,5 +1,6 @@
 """Elementwise functions as TIR expressions."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from tvm import tirx
@@ -7,7 +8,7 @@ from tvm import tirx
 from rnnc import _ops as ops
 from rnnc._exporters.tvm.kernel import Expr, Item, Kernel, integer, literal, rule
 from rnnc._ir.graph import Node
-from rnnc._ir.types import BOOL, FLOAT, INT, DType
+from rnnc._ir.types import BOOL, DOUBLE, FLOAT, FLOATS, INT, DType
 
 
 @rule(ops.Elementwise)
@@ -20,8 +21,27 @@ def function(name: str, dtype: DType) -> Callable[..., Expr]:
     return _BY_TYPE[dtype].get(name) or _ANY_TYPE[name]
 
 
-def _float(value: float) -> Expr:
-    return literal(value, "float32")
+def _like(x: Expr, value: float) -> Expr:
+    return literal(value, str(x.ty.dtype))
+
+
+def _from_libm(name: str, dtype: DType) -> Callable[..., Expr]:
+    """TVM lacks some of these, and composes others in ways that cancel or overflow."""
+    return lambda *xs: tirx.call_pure_extern(dtype.value, name + "f" * (dtype == FLOAT), *xs)
+
+
+def _rounded(digits: int, least_exponent: int, largest: float) -> Callable[[Expr], Expr]:
+    """To a float of fewer bits, in arithmetic that every processor has."""
+
+    def rounded(x: Expr) -> Expr:
+        wide = tirx.Cast("float64", x)
+        exponent = tirx.max(_from_libm("logb", DOUBLE)(wide), _like(wide, least_exponent))
+        unit = _from_libm("exp2", DOUBLE)(tirx.min(exponent, _like(wide, 128)) - _like(wide, digits - 1))
+        near = tirx.nearbyint(wide / unit) * unit
+        overflows = tirx.abs(near) > _like(wide, largest)
+        return tirx.Cast("float32", tirx.Select(overflows, near * _like(wide, math.inf), near))
+
+    return rounded
 
 
 def _passing_nan(is_chosen: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
@@ -29,9 +49,9 @@ def _passing_nan(is_chosen: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Exp
 
 
 def _to_int(x: Expr) -> Expr:
-    inside = tirx.Cast("int64", tirx.Select(tirx.abs(x) < _float(2.0**63), x, _float(0)))
-    low = tirx.Select(x <= _float(-(2.0**63)), tirx.min_value("int64"), inside)
-    return tirx.Select(x >= _float(2.0**63), tirx.max_value("int64"), low)
+    inside = tirx.Cast("int64", tirx.Select(tirx.abs(x) < _like(x, 2.0**63), x, _like(x, 0)))
+    low = tirx.Select(x <= _like(x, -(2.0**63)), tirx.min_value("int64"), inside)
+    return tirx.Select(x >= _like(x, 2.0**63), tirx.max_value("int64"), low)
 
 
 def _quotient(a: Expr, b: Expr) -> Expr:
@@ -50,20 +70,24 @@ _ANY_TYPE: dict[str, Callable[..., Expr]] = {
     "neg": lambda x: -x,
     "abs": tirx.abs,
     "to_float": lambda x: tirx.Cast("float32", x),
+    "to_double": lambda x: tirx.Cast("float64", x),
+}
+_LIBM = ("tanh", "erf", "erfc", "atan", "expm1", "log1p", "pow", "fmod")
+_ANY_FLOAT: dict[str, Callable[..., Expr]] = {
+    **{
+        name: getattr(tirx, name) for name in ("sqrt", "floor", "ceil", "exp", "log", "sigmoid", "sin", "cos")
+    },
+    "div": tirx.Div,
+    "max": _passing_nan(tirx.GT),
+    "min": _passing_nan(tirx.LT),
+    "ne": lambda a, b: tirx.Or(tirx.NE(a, b), tirx.Or(tirx.isnan(a), tirx.isnan(b))),
+    "round": tirx.nearbyint,
+    "round_half": _rounded(11, -14, 65504.0),
+    "round_bfloat": _rounded(8, -126, 2.0**128 - 2.0**120),
+    "to_int": _to_int,
 }
 _BY_TYPE: dict[DType, dict[str, Callable[..., Expr]]] = {
-    FLOAT: {
-        **{name: getattr(tirx, name) for name in ("sqrt", "floor", "ceil", "exp", "log", "tanh", "sigmoid")},
-        **{name: getattr(tirx, name) for name in ("erf", "sin", "cos", "atan")},
-        "div": tirx.Div,
-        "max": _passing_nan(tirx.GT),
-        "min": _passing_nan(tirx.LT),
-        "ne": lambda a, b: tirx.Or(tirx.NE(a, b), tirx.Or(tirx.isnan(a), tirx.isnan(b))),
-        "round": tirx.nearbyint,
-        "expm1": lambda x: tirx.call_pure_extern("float32", "expm1f", x),
-        "log1p": lambda x: tirx.call_pure_extern("float32", "log1pf", x),
-        "to_int": _to_int,
-    },
+    **{dtype: _ANY_FLOAT | {name: _from_libm(name, dtype) for name in _LIBM} for dtype in FLOATS},
     INT: {
         **{name: getattr(tirx, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
         "div": _quotient,
@@ -75,7 +99,8 @@ _BY_TYPE: dict[DType, dict[str, Callable[..., Expr]]] = {
         "xor": _differ,
         "ne": _differ,
         "eq": lambda a, b: tirx.Not(_differ(a, b)),
-        "to_float": lambda x: tirx.Select(x, _float(1), _float(0)),
+        "to_float": lambda x: tirx.Select(x, literal(1, "float32"), literal(0, "float32")),
+        "to_double": lambda x: tirx.Select(x, literal(1, "float64"), literal(0, "float64")),
         "to_int": lambda x: tirx.Select(x, integer(1), integer(0)),
     },
 }

@@ -46,7 +46,7 @@ def integer(value: int) -> Expr:
 
 
 def literal(value: Any, dtype: str) -> Expr:
-    return tirx.const({"bool": bool, "float32": float}.get(dtype, int)(value), dtype)
+    return tirx.const({"bool": bool, "float32": float, "float64": float}.get(dtype, int)(value), dtype)
 
 
 def size_of(size: Dim, symbols: Mapping[str, Expr]) -> Expr:
@@ -81,7 +81,9 @@ class Kernel:
     def parameter(self, type: TensorType, dtype: str | None = None) -> Item:
         """`dtype` is how the caller stores the elements, if not as the graph does."""
         buffer = tirx.decl_buffer([*map(self.size, type.shape)], dtype or type.dtype.value, layout=None)
-        return Item(type, lambda index: _as(tirx.BufferLoad(buffer, list(index)), type.dtype.value), buffer)
+        return Item(
+            type, lambda index: converted(tirx.BufferLoad(buffer, list(index)), type.dtype.value), buffer
+        )
 
     def allocate(self, type: TensorType) -> Item:
         """Memory is reserved once, outside every loop. TVM wants at least one element along each axis."""
@@ -92,7 +94,9 @@ class Kernel:
 
     def store(self, target: Item, index: Index, value: Expr) -> None:
         place = list(index) or [integer(0)] * len(target.buffer.shape)
-        self._blocks[-1].append(tirx.BufferStore(target.buffer, _as(value, str(target.buffer.dtype)), place))
+        self._blocks[-1].append(
+            tirx.BufferStore(target.buffer, converted(value, str(target.buffer.dtype)), place)
+        )
 
     def copy(self, target: Item, source: Item, leading: Index = ()) -> Item:
         with self.loops(source.type.shape) as index:
@@ -157,7 +161,7 @@ def _would_repeat(graph: Graph, node: Node) -> bool:
     return graph.use_count(value) > 1 or not is_fused
 
 
-def _as(value: Expr, dtype: str) -> Expr:
+def converted(value: Expr, dtype: str) -> Expr:
     return value if str(value.ty.dtype) == dtype else tirx.Cast(dtype, value)
 
 

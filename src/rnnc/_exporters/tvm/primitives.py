@@ -6,12 +6,13 @@ from typing import TypeAlias
 from tvm import tirx
 
 from rnnc import _ops as ops
+from rnnc._exporters.preparation import LONGEST_PLAIN_SUM
 from rnnc._exporters.tvm.elementwise import function
-from rnnc._exporters.tvm.kernel import Expr, Index, Item, Kernel, integer, literal, rule
+from rnnc._exporters.tvm.kernel import Expr, Index, Item, Kernel, converted, integer, literal, rule
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Shape
 from rnnc._ir.graph import Node
-from rnnc._ir.types import TensorType
+from rnnc._ir.types import DOUBLE, FLOAT, TensorType
 
 Items: TypeAlias = Sequence[Item]
 
@@ -129,27 +130,42 @@ def _pad(k: Kernel, node: Node, op: ops.Pad, xs: Items) -> Items:
     return [result]
 
 
+def _total(type: TensorType, terms: Shape) -> TensorType:
+    """The type to add this many terms up in."""
+    is_long = type.dtype == FLOAT and not dims.at_least(LONGEST_PLAIN_SUM, dims.product(terms))
+    return TensorType(DOUBLE, type.shape) if is_long else type
+
+
+def _narrowed(k: Kernel, x: Item, type: TensorType) -> Item:
+    return x if x.type == type else k.copy(k.allocate(type), x)
+
+
 @rule(ops.Reduce)
 def _reduce(k: Kernel, node: Node, op: ops.Reduce, xs: Items) -> Items:
-    type = node.outputs[0].type
-    result = k.copy(k.allocate(type), filled(type, op.neutral(type.dtype)))
-    with k.loops(xs[0].type.shape) as index:
+    (x,), type = xs, node.outputs[0].type
+    wide = _total(type, tuple(x.type.shape[axis] for axis in op.axes)) if op.function == "add" else type
+    result = k.copy(k.allocate(wide), filled(wide, op.neutral(wide.dtype)))
+    with k.loops(x.type.shape) as index:
         kept = [i for axis, i in enumerate(index) if axis not in op.axes]
-        k.store(result, kept, function(op.function, type.dtype)(result.at(kept), xs[0].at(index)))
-    return [result]
+        term = converted(x.at(index), wide.dtype.value)
+        k.store(result, kept, function(op.function, wide.dtype)(result.at(kept), term))
+    return [_narrowed(k, result, type)]
 
 
 @rule(ops.Contract)
 def _contract(k: Kernel, node: Node, op: ops.Contract, xs: Items) -> Items:
     """Columns run innermost, over adjacent elements, which is the form that LLVM vectorises."""
     a, b, type = xs[0], k.stored(xs[1]), node.outputs[0].type
-    result = k.allocate(type)
+    wide = _total(type, a.type.shape[-op.depth :])
+    result = k.allocate(wide)
     with k.loops(type.shape[:-1]) as row:
-        k.copy(result, filled(type.with_shape(type.shape[-1:]), 0), row)
+        k.copy(result, filled(wide.with_shape(type.shape[-1:]), 0), row)
         with k.loops(a.type.shape[-op.depth :]) as depth, k.loops(type.shape[-1:]) as column:
-            product = a.at([*row, *depth]) * b.at([*row[: op.batch], *depth, *column])
+            product = converted(
+                a.at([*row, *depth]) * b.at([*row[: op.batch], *depth, *column]), wide.dtype.value
+            )
             k.store(result, [*row, *column], result.at([*row, *column]) + product)
-    return [result]
+    return [_narrowed(k, result, type)]
 
 
 def _clamped(k: Kernel, position: Expr, size: Dim) -> Expr:
