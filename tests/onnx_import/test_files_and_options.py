@@ -158,7 +158,7 @@ def test_declared_shapes_are_not_trusted():
     model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "?"
     assert shapes_of(model) == [["x_0", "x_1"], ["x_1"]]
     assert shapes_of(model, shapes={"z": ["2 wide"]}) == [["x_0", "axis_2_wide"], ["axis_2_wide"]]
-    assert shapes_of(linear("float[1, 3]"), example=(X,)) == [["x_0", "3"]]
+    assert shapes_of(linear("float[1, 3]"), example=(X,), shapes={"x": (None, 3)}) == [["x_0", "3"]]
 
 
 def test_an_unknown_rank_needs_an_example():

@@ -19,7 +19,7 @@ from rnnc._importers.formats import Format
 from rnnc._ir import dims
 from rnnc._ir.binding import bind_sizes, evaluated
 from rnnc._ir.program import Program
-from rnnc._ir.types import FLOAT, Array
+from rnnc._ir.types import Array
 from rnnc._runtime.engine import Engine
 from rnnc._runtime.profiling import LayerCost, layer_costs, peak_rate
 from rnnc._verify.drift import TOLERANCES
@@ -157,8 +157,14 @@ def _engine(
         tries += [tries[0].with_options(shapes=shapes)]
     for attempt in tries[:-1]:
         with suppress(InputError, UnsupportedError):
-            return attempt.engine(threads)
+            engine = attempt.engine(threads)
+            if all(_fits(spec.shape, shapes.get(spec.name, ())) for spec in engine.inputs):
+                return engine
     return tries[-1].engine(threads)
+
+
+def _fits(sizes: Sequence[int | str], shape: Sequence[int]) -> bool:
+    return all(isinstance(size, str) or size == wanted for size, wanted in zip(sizes, shape))
 
 
 def _completed(
@@ -169,8 +175,8 @@ def _completed(
     for name in shapes:
         if name not in types:
             raise InputError(f"--shape names {name!r}, but the inputs are {list(types)}")
-        if name in given:
-            raise InputError(f"input {name!r} has both a --shape and an array in the example; drop one")
+        if name in given and given[name].shape != shapes[name]:
+            raise InputError(f"input {name!r} has a --shape that its array in the example lacks; drop one")
     known = {**shapes, **{name: array.shape for name, array in given.items()}}
     sizes = {}
     for name, type in types.items():
@@ -186,10 +192,9 @@ def _completed(
     feeds = dict(given)
     for port, shape in zip(program.inputs, every):
         if port.name not in feeds:
-            is_float = types[port.name].dtype == FLOAT
-            feeds[port.name] = (
-                random.standard_normal(shape, np.float32) if is_float else np.ones(shape, port.dtype)
-            )
+            is_float = types[port.name].dtype.is_float
+            numbers = random.standard_normal(shape) if is_float else np.ones(shape)
+            feeds[port.name] = np.asarray(numbers, port.dtype)
     return feeds
 
 

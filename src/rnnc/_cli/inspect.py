@@ -14,7 +14,7 @@ from rnnc._cli.terminal import amount, say, table
 from rnnc._ir.graph import Graph, Node, Value
 from rnnc._ir.printing import graph_lines
 from rnnc._ir.program import Program
-from rnnc._ir.types import FLOAT, Array, stored_elements
+from rnnc._ir.types import Array, stored_elements
 from rnnc._loops.printing import loop_lines
 from rnnc._ops import Broadcast, Composite, Constant, Contract, Elementwise, Reduce, Scan, Take
 from rnnc._passes.pipeline import optimise
@@ -98,19 +98,19 @@ class _Layer:
 
 def _show_layers(graph: Graph) -> None:
     layers: dict[str, _Layer] = defaultdict(_Layer)
-    counted: set[tuple[int, int]] = set()
+    counted: dict[tuple[int, int], int] = {}  # bytes
     for node in graph.nodes:
         if isinstance(node.op, Constant):
             continue
         layer = layers[node.source]
         if (kind := _kind(node)) and kind not in layer.kinds:
             layer.kinds.append(kind)
-        if node.outputs and (node.outputs[0].type.dtype == FLOAT or "float" not in layer.result):
+        if node.outputs and (node.outputs[0].type.dtype.is_float or "float" not in layer.result):
             layer.result = str(node.outputs[0].type)  # not the mask that it passes on
         for weight in _weights(node):
             # A weight and its transpose share memory, and count once.
             if (key := (weight.ctypes.data, weight.size)) not in counted:
-                counted.add(key)
+                counted[key] = weight.nbytes
                 layer.parameters += weight.size
     rows = [
         (name or "(unnamed)", _summary(layer.kinds), layer.result, f"{layer.parameters:,}")
@@ -120,7 +120,7 @@ def _show_layers(graph: Graph) -> None:
     table(["Layer", "Computes", "Result", "Parameters"], rows, numeric=["Parameters"])
     total = sum(layer.parameters for layer in layers.values())
     say()
-    say(f"{total:,} parameters ({amount(4 * total)})")
+    say(f"{total:,} parameters ({amount(sum(counted.values()))})")
 
 
 def _kind(node: Node) -> str | None:
@@ -130,7 +130,7 @@ def _kind(node: Node) -> str | None:
             return name
         case Elementwise(function="max") if any(map(_is_zero, node.inputs)):
             return "relu"
-        case Elementwise(function=function) if node.inputs[-1].type.dtype == FLOAT:
+        case Elementwise(function=function) if node.inputs[-1].type.dtype.is_float:
             return function
         case Reduce(function=function):
             return f"reduce {function}"
@@ -156,5 +156,5 @@ def _weights(node: Node) -> list[Array]:
     """The float constants that a node reads or holds, unstretched. Lone numbers are left out."""
     nodes = [value.node for value in node.inputs if value.node is not None]
     nodes += [inner for graph in node.op.graphs for inner in graph.walk()]
-    arrays = [x.op.array for x in nodes if isinstance(x.op, Constant) and x.op.array.dtype == FLOAT.numpy]
+    arrays = [x.op.array for x in nodes if isinstance(x.op, Constant) and x.op.array.dtype.kind == "f"]
     return [array for array in map(stored_elements, arrays) if array.size > 1]

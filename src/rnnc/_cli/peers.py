@@ -1,4 +1,4 @@
-"""Other runtimes, set up to run a model in float32 on a given number of threads."""
+"""Other runtimes, set up to run a model in its own precision on a given number of threads."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence

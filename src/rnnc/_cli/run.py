@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import typer
 
 from rnnc._cli import files, sources
@@ -50,4 +51,5 @@ def command(
     for name, array in results.items():
         say(f"{name}: {array.dtype}{list(array.shape)}")
         if output is None:
-            print(array)
+            with np.printoptions(floatmode="unique" if array.dtype == np.float64 else None):
+                print(array)

@@ -2,13 +2,17 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from rnnc._errors import FormatError, InputError, UnsupportedError
+from rnnc._importers.axes import with_axes_settled
+from rnnc._importers.defaults import with_required
 from rnnc._importers.formats import READABLE, Format, detect
 from rnnc._importers.options import Options
 from rnnc._ir.program import Program
+from rnnc._trace.tracing import FixedAxes
 
 Importer: TypeAlias = Callable[[Any, Options], Program]
 
@@ -50,6 +54,14 @@ def _mxnet(model: Any, options: Options) -> Program:
     from rnnc._importers.mxnet import import_checkpoint
 
     return import_checkpoint(model, options)
+
+
+def _own(model: Any, options: Options) -> Program:
+    program = model._program(options)
+    if program.arguments.required is not None:  # an imported model, which keeps its source's interface
+        return program
+    parameters = model._method().parameters()
+    return replace(program, arguments=with_required(program.arguments, parameters, options.pin))
 
 
 _VIA_MODULE = "build the torch.nn.Module in Python, load the weights into it, and pass it to rnnc.compile"
@@ -95,6 +107,13 @@ _ACCEPTED = "a torch.nn.Module, an onnx.ModelProto, a Keras model, an rnnc.nn.Mo
 
 
 def import_any(model: Any, options: Options) -> Program:
+    fixed = FixedAxes()
+    with fixed.recording():
+        program = _imported(model, options)
+    return with_axes_settled(program, options.shapes, fixed)
+
+
+def _imported(model: Any, options: Options) -> Program:
     if isinstance(model, str | os.PathLike):
         return _import_file(Path(model), options)
     if isinstance(model, type):
@@ -102,7 +121,7 @@ def import_any(model: Any, options: Options) -> Program:
     for base in type(model).__mro__:
         package = base.__module__.partition(".")[0]
         if package == "rnnc" and base.__name__ == "Model":
-            return model._program(options)
+            return _own(model, options)
         entry = _OBJECTS.get((package, base.__name__))
         if isinstance(entry, str):
             raise UnsupportedError(f"cannot compile a {package} {type(model).__name__}: {entry}")

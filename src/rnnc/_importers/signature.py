@@ -32,23 +32,27 @@ class Declared:
 
 @dataclass(frozen=True)
 class Signature:
-    """`types`, `hints` and `keep` are the arguments of `trace`."""
+    """`types`, `hints`, `keep` and `declared` are the arguments of `trace`."""
 
     types: tuple[TensorType, ...]
     hints: Mapping[str, int]  # the example's size for each symbol
     keep: tuple[str, ...]  # the symbols that the user named
+    declared: tuple[Sequence[Axis], ...]  # the file's shapes; empty for one that it lacks
     dtypes: tuple[np.dtype[Any], ...]  # as callers see them; half floats are float32
 
 
 def signature(
     inputs: Sequence[Declared], shapes: Mapping[str, Sequence[Axis]], examples: Mapping[str, Array]
 ) -> Signature:
-    """`shapes` overrules the file. A declared size that the example contradicts becomes dynamic."""
+    """`shapes` overrules the file; an example never does.
+
+    A size that replaces a declared one is a symbol here, so that tracing looks for the old one in the graph.
+    """
     check_names(shapes, [item.name for item in inputs], "shapes=")
     taken: set[str] = set()
     labels = dict.fromkeys(axis for shape in shapes.values() for axis in shape if isinstance(axis, str))
     named = {label: _unused(identifier(label), taken) for label in labels}
-    types, dtypes = [], []
+    types, dtypes, declared = [], [], []
     hints: dict[str, int] = {}
     for item in inputs:
         example, wanted = examples.get(item.name), shapes.get(item.name)
@@ -62,15 +66,18 @@ def signature(
             else:
                 name = _unused(identifier(axis or f"{item.name}_{position}"), taken)
             size = None if example is None else example.shape[position]
+            if wanted is not None and isinstance(overruling := wanted[position], int):
+                size = overruling
             if size is not None and hints.setdefault(name, size) != size:
                 raise InputError(
                     f"shapes= calls axis {position} of input {item.name!r} {name!r}, which is {hints[name]} "
                     f"elsewhere in the example but {size} here; give the axes different names"
                 )
             shape.append(dims.symbol(name))
+        declared.append(item.shape if item.shape and len(item.shape) == len(shape) else ())
         dtypes.append(_dtype(item, example))
         types.append(TensorType(DType.of(dtypes[-1]), tuple(shape)))
-    return Signature(tuple(types), hints, tuple(named.values()), tuple(dtypes))
+    return Signature(tuple(types), hints, tuple(named.values()), tuple(declared), tuple(dtypes))
 
 
 def example_arrays(example: Any, names: Sequence[str], pinned: Iterable[str] = ()) -> dict[str, Array]:
@@ -140,17 +147,21 @@ def _axes(item: Declared, wanted: Sequence[Axis] | None, example: Array | None) 
         return list(item.shape)
     # Writers that know no shape often leave an empty one, so a declared scalar proves nothing.
     declared = list(item.shape) if item.shape else [None] * len(given)
+    clash = any(isinstance(axis, int) and axis != size for axis, size in zip(declared, given))
+    if wanted is None and (clash or len(declared) != len(given)):
+        raise InputError(
+            f"the example for {item.name!r} has shape {list(given)}, but the model declares "
+            f"{len(declared)} axes, {declared}; if it works at other sizes, overrule that with shapes="
+        )
     if len(declared) != len(given):
-        if wanted is None:
-            raise InputError(
-                f"the example for {item.name!r} has shape {list(given)}, but the model declares "
-                f"{len(declared)} axes, {declared}; if the model is wrong, overrule it with shapes="
-            )
         declared = [None] * len(given)
     labels = [axis if isinstance(axis, str) else None for axis in declared]
-    if wanted is not None:
-        return [axis if isinstance(axis, int) else label for axis, label in zip(wanted, labels)]
-    return [size if size in (axis, 0) else label for size, axis, label in zip(given, declared, labels)]
+    if wanted is None:
+        return [size if size in (axis, 0) else label for size, axis, label in zip(given, declared, labels)]
+    return [
+        size if isinstance(size, int) and (size == axis or not isinstance(axis, int)) else label
+        for size, axis, label in zip(wanted, declared, labels)
+    ]
 
 
 def _dtype(item: Declared, example: Array | None) -> np.dtype[Any]:

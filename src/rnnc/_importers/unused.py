@@ -38,8 +38,10 @@ def without_unused_inputs(program: Program) -> Program:
         graph=Graph(tuple(graph.inputs[index] for index in kept), graph.nodes, graph.outputs),
         guards=tuple(guard for guard in program.guards if not dims.symbols(guard.left, guard.right) & gone),
         inputs=tuple(program.inputs[index] for index in kept),
-        arguments=Branch(
-            "dict", tuple(_renumbered(tree, kept) for tree in arguments.values()), tuple(arguments)
+        arguments=replace(
+            program.arguments,
+            children=tuple(_renumbered(tree, kept) for tree in arguments.values()),
+            keys=tuple(arguments),
         ),
     )
 

@@ -37,6 +37,9 @@ def bind_sizes(
                 why = "".join(
                     f", {s.name} is {sizes[s.name]} by {origins[s.name]}" for s in dims.symbols(dim)
                 )
+                numbered = [place for place, item in enumerate(type.shape) if isinstance(item, int)]
+                if reason := dict(zip(numbered, port.fixed_by or ())).get(axis):
+                    why = f"; {reason}"
                 raise InputError(
                     f"input {port.name!r} has shape {list(shape)}, but axis {axis} must have size {wanted} "
                     f"(the model takes {list(type.shape)}{why})"

@@ -17,6 +17,8 @@ class Port:
     name: str
     dtype: str  # the NumPy type that callers see, such as "uint8"; half floats are "float32"
     squeezed: tuple[int, ...] | None = None  # axes of an output that callers do not see where their size is 1
+    # For each axis of an input whose size is a number, in order: what needs that size, if tracing fixed it.
+    fixed_by: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Branch:
     kind: Literal["tuple", "list", "dict", "namedtuple"]
     children: tuple[Tree, ...]
     keys: tuple[str | int, ...] = ()  # of a dict or a named tuple
+    # Of the arguments: those with no tensor that a call must give, since they are not the model's defaults.
+    required: tuple[str, ...] | None = None
 
 
 # How arguments or results nest. An int is the position of a port.

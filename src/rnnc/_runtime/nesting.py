@@ -11,7 +11,7 @@ import numpy as np
 
 from rnnc._errors import InputError
 from rnnc._ir.program import Branch, Fixed, Port, Tree, leaves
-from rnnc._ir.types import DType
+from rnnc._ir.types import DOUBLE, FLOAT, DType
 from rnnc._runtime.arrays import convert
 
 # Stores the tensors of one argument at their ports' positions.
@@ -19,7 +19,7 @@ Unpacker: TypeAlias = Callable[[Any, list[Any]], None]
 
 
 class Signature:
-    """Finds each input port's value in a call. An argument that holds no tensor may be left out."""
+    """Finds each input port's value in a call. A default that was compiled in may be left out."""
 
     def __init__(
         self, arguments: Branch, ports: Sequence[Port], pins: Iterable[tuple[str, Any]] = ()
@@ -30,7 +30,8 @@ class Signature:
         self._unpackers = {name: _unpacker(tree, name) for name, tree in self._parameters.items()}
         self._in_order = list(self._unpackers.values())
         self._required = [name for name, tree in self._parameters.items() if any(True for _ in leaves(tree))]
-        is_flat = arguments.children[: len(ports)] == tuple(range(len(ports)))
+        self._spelled_out = [name for name in arguments.required or () if name in self._parameters]
+        is_flat = arguments.children[: len(ports)] == tuple(range(len(ports))) and not self._spelled_out
         self._flat_count = len(ports) if is_flat else -1  # of the arguments of a call that needs no unpacking
 
     def from_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
@@ -94,7 +95,17 @@ class Signature:
         for name in self._required:
             if name not in bound:
                 raise InputError(f"argument {name!r} is missing; the engine takes {names}")
+        self._check_spelled_out(bound)
         return bound
+
+    def _check_spelled_out(self, given: Mapping[str, Any]) -> None:
+        for name in self._spelled_out:
+            if name not in given:
+                value = nester(self._parameters[name])(())
+                raise InputError(
+                    f"argument {name!r} is left out, but the engine was compiled for {value!r}, and the "
+                    f"model has no such default; pass that value, or compile with pin={{{name!r}: {value!r}}}"
+                )
 
 
 def nester(tree: Tree) -> Callable[[Sequence[Any]], Any]:
@@ -187,9 +198,11 @@ def _check_fixed(value: Any, fixed: Fixed, path: str) -> None:
 def _check_pinned(value: Any, pinned: Any, name: str) -> None:
     """Callers may go on passing a pinned input, as they did to the source model."""
     if not isinstance(pinned, str | None):
-        wanted = convert(pinned, port := Port(name, DType.of(np.asarray(pinned).dtype).value))
+        dtype = DType.of(np.asarray(pinned).dtype)
+        is_single = dtype == DOUBLE and str(getattr(value, "dtype", "")).endswith("float32")
+        port = Port(name, (FLOAT if is_single else dtype).value)  # 0.1 is the same in either width
         with contextlib.suppress(InputError):
-            if np.array_equal(convert(value, port), wanted, equal_nan=True):
+            if np.array_equal(convert(value, port), convert(pinned, port), equal_nan=True):
                 return
     elif isinstance(value, str | None) and value == pinned:
         return

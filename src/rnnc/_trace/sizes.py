@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -10,6 +12,8 @@ from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Expr
 from rnnc._ir.graph import Guard, IllTypedError
 
+_LIBRARIES = ("rnnc", "torch", "keras", "tf_keras", "tensorflow", "numpy", "contextlib")
+
 
 class Refinement(BaseException):
     """An input axis turned out to equal something else, so the trace starts again with that in its place.
@@ -17,14 +21,15 @@ class Refinement(BaseException):
     It is no `Exception`, so that a converter's own error handling lets it through.
     """
 
-    def __init__(self, name: str, value: Dim) -> None:
-        self.name, self.value = name, value
+    def __init__(self, name: str, value: Dim, reason: str) -> None:
+        self.name, self.value, self.reason = name, value, reason
 
 
 class Sizes:
     """`free` lists the input symbols that may be refined, those to keep longest first.
 
     `hints` holds the example's sizes. A `trusting` trace rewrites a graph whose guards are already known.
+    `opened` holds the sizes that a file declared for axes which are now symbols.
     """
 
     def __init__(
@@ -34,6 +39,7 @@ class Sizes:
         self.hints = dict(hints or {})
         self.trusting = trusting
         self.guards: dict[tuple[Dim, bool], Guard] = {}
+        self.opened: dict[str, int] = {}
         self._names = set(free)
 
     def fresh(self, stem: str, low: int) -> Expr:
@@ -63,23 +69,25 @@ class Sizes:
         if (hint := self.hint(difference)) is not None and (hint != 0 if guard.exact else hint < 0):
             given = ", ".join(sorted(f"{s.name} = {self.hints[s.name]}" for s in dims.symbols(difference)))
             raise IllTypedError(f"{guard.reason}, which needs {guard}, but the example has {given}")
+        if not guard.exact and (difference, False) in self.guards:
+            return
+        reason = _placed(guard.reason, source)
         if guard.exact:
-            self._refine(difference)
-        reason = f"{source}: {guard.reason}" if source else guard.reason
+            self._refine(difference, reason)
         self.guards.setdefault((difference, guard.exact), replace(guard, reason=reason))
 
-    def fix(self, dim: Dim, reason: str) -> int:
+    def fix(self, dim: Dim, reason: str, source: str) -> int:
         """The value of `dim`, by fixing the axes behind it to the example's sizes."""
         if isinstance(dim, int):
             return dim
         for item in sorted(dim.symbols, key=lambda item: item.name):
             if item.name in self.hints and item.name in self.free:
-                raise Refinement(item.name, self.hints[item.name])
+                raise Refinement(item.name, self.hints[item.name], _placed(reason, source))
         raise UnsupportedError(
             f"{reason}, so the size {dim} must be known; give an example or fix it with shapes="
         )
 
-    def _refine(self, difference: Dim) -> None:
+    def _refine(self, difference: Dim, reason: str) -> None:
         """Restarts the trace if `difference == 0` settles an input symbol."""
         involved = {item.name: item for item in dims.symbols(difference)}
         if not set(involved) <= set(self.free):
@@ -93,7 +101,7 @@ class Sizes:
             if value is not None and dims.at_least(value, 1) is not False:
                 if not dims.at_least(value, 1):
                     continue  # stay with a guard, or solve for another symbol: axes are at least 1
-                raise Refinement(name, value)
+                raise Refinement(name, value, reason)
         if len(involved) == 1 and (name := next(iter(involved))) in self.hints:
             # A few sizes near the example's work, as with a height that must pool to 1.
             far = [abs(dims.evaluate(difference, {name: size})) for size in (1 << 30, 1 << 40)]
@@ -101,7 +109,22 @@ class Sizes:
                 "min(" in str(difference) and dims.evaluate(difference, {name: 1}) == 0
             )  # as min(n, 50)
             if far[1] > 2 * far[0] > 1 << 10 and not is_limit:
-                raise Refinement(name, self.hints[name])
+                raise Refinement(name, self.hints[name], reason)
+
+
+def _placed(reason: str, source: str) -> str:
+    """With the layer, and with the innermost line of the user's own code that is being traced."""
+    line, frame = "", inspect.currentframe()
+    while frame is not None:
+        module = str(frame.f_globals.get("__name__"))
+        if (module, frame.f_code.co_name) == ("rnnc._trace.tracing", "trace"):
+            break
+        if not line and module.partition(".")[0] not in _LIBRARIES:
+            line = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+        frame = frame.f_back
+    if frame is not None and line not in reason:
+        reason = f"{reason}, at {line}"
+    return f"{source}: {reason}" if source else reason
 
 
 def _never_zero(dim: Dim) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from rnnc._errors import FormatError
 from rnnc._importers.reading import AGAIN, from_bfloat16, most_unpacked
-from rnnc._ir.types import Array
+from rnnc._ir.types import Array, DType
 
 _FILTERS = {1, 2, 3, 32000}  # gzip, shuffle, a checksum and lzf. For any other, HDF5 would load a plug-in.
 _DEEPEST = 128  # groups; a nested model takes two
@@ -102,7 +102,7 @@ def _array(dataset: Any, path: str) -> Array:
         return np.empty(0, object)
     array = np.asarray(dataset[()])
     with np.errstate(all="ignore"):
-        return array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
+        return array.astype(DType.of(array.dtype).numpy, copy=False) if array.dtype.kind == "f" else array
 
 
 def _is_written(dataset: Any) -> bool:

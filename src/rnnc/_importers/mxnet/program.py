@@ -57,7 +57,7 @@ def import_checkpoint(path: Path, options: Options) -> Program:
 
     def function(*tensors: Tensor, types_only: bool = False) -> Sequence[Tensor]:
         values = {
-            name: t.as_tensor(x) if name in pinned else as_weight(x, name, name)
+            name: t.typed_constant(x) if name in pinned else as_weight(x, name, name)
             for name, x in constants.items()
         } | dict(zip(names, tensors))
         for name in (*names, *pinned):
@@ -75,7 +75,7 @@ def import_checkpoint(path: Path, options: Options) -> Program:
     try:
         # Each axis that gets settled starts the trace again, and a cell's states have many.
         sketch, _ = t.trace(partial(function, types_only=True), given.types, given.hints, given.keep)
-        traced, guards = t.trace(function, sketch.input_types, given.hints, given.keep)
+        traced, guards = t.trace(function, sketch.input_types, given.hints, given.keep, given.declared)
     except IllTypedError as error:
         raise IllTypedError(f"{error}. Check the inputs' shapes, which an MXNet file does not hold") from None
     widths = _integer_types(nodes, stored)

@@ -59,6 +59,6 @@ def _folded(x: Tensor, depth: int) -> Tensor | None:
     if node is None or node.op.graphs or not depth:
         return None
     if isinstance(node.op, NamedWeight):
-        return t.as_tensor(node.op.array)
+        return t.typed_constant(node.op.array)
     inputs = [y for value in node.inputs if (y := _folded(Tensor(value), depth - 1)) is not None]
     return emit_all(node.op, *inputs)[0] if len(inputs) == len(node.inputs) else None

@@ -16,10 +16,10 @@ from rnnc._importers.onnx.scope import Scope
 from rnnc._importers.onnx.values import Item, Typed
 from rnnc._importers.options import Options
 from rnnc._importers.signature import Axis, Declared, check_names, example_arrays, pinned_arrays, signature
-from rnnc._ir import dims
 from rnnc._ir.graph import IllTypedError
 from rnnc._ir.program import Branch, Port, Program
 from rnnc._trace import Tensor
+from rnnc._trace.builder import current
 
 _OLDEST_OPSET = 7
 
@@ -60,32 +60,31 @@ def _traced(model: Model, wanted: dict[str, str], options: Options) -> Program:
     given = signature(
         inputs, {name: options.shapes[name] for name in names if name in options.shapes}, examples
     )
-    frozen = {
-        symbol.name: size
-        for item, type in zip(inputs, given.types)
-        if item.shape is not None and len(item.shape) == type.rank
-        for size, dim in zip(item.shape, type.shape)
-        if isinstance(size, int) and (symbol := dims.as_symbol(dim))
-    }
     results: list[Typed] = []
 
     def function(*tensors: Tensor) -> Sequence[Tensor]:
         arguments: dict[str, Item] = {}
-        for name, x in [*zip(names, tensors), *((name, t.as_tensor(x)) for name, x in pinned.items())]:
+        for name, x in [*zip(names, tensors), *((name, t.typed_constant(x)) for name, x in pinned.items())]:
             element = _tensor_type(infos[name]).elem_type
             arguments[name] = Typed(x, element) if element else values.like(x)
         with sizes.folding():
-            items = Scope.outermost(model, frozen).run(graph, arguments, list(wanted.values()))
+            items = Scope.outermost(model, current().sizes.opened).run(
+                graph, arguments, list(wanted.values())
+            )
         results[:] = [values.expect_tensor(y, f"the output {name!r}") for name, y in zip(wanted, items)]
         return results
 
-    traced, guards = t.trace(function, given.types, given.hints, given.keep)
+    traced, guards = t.trace(function, given.types, given.hints, given.keep, given.declared)
     # A file may call an axis dynamic and still freeze it in a Reshape. If the user named it, open it too.
-    pairs = (pair for a, b in zip(given.types, traced.input_types) for pair in zip(a.shape, b.shape))
-    fixed = {str(asked): size for asked, size in pairs if str(asked) in given.keep and isinstance(size, int)}
-    if not fixed.keys() <= frozen.keys():
-        frozen.update(fixed)
-        traced, guards = t.trace(function, given.types, given.hints, given.keep)
+    frozen, is_retraced = [], False
+    for asked, found, declared in zip(given.types, traced.input_types, given.declared):
+        shape = [*declared] or [None] * asked.rank
+        for axis, (dim, size) in enumerate(zip(asked.shape, found.shape)):
+            if str(dim) in given.keep and isinstance(size, int) and not isinstance(shape[axis], int):
+                shape[axis], is_retraced = size, True
+        frozen.append(shape)
+    if is_retraced:
+        traced, guards = t.trace(function, given.types, given.hints, given.keep, frozen)
     return Program(
         traced,
         guards,

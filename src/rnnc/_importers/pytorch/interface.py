@@ -13,6 +13,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from rnnc._errors import InputError, UnsupportedError
+from rnnc._importers.defaults import with_required
 from rnnc._importers.options import Options
 from rnnc._importers.pytorch.example_types import accepted_types
 from rnnc._importers.pytorch.numbers import is_symbolic
@@ -53,16 +54,17 @@ class Arguments:
         self._templates: dict[str, Any] = {}
         trees: dict[str, Tree] = {}
         for name, value in self._by_name(options.example).items():
-            self._templates[name], tree = self._split(name, value)
+            self._templates[name], part = self._split(name, value)
             if name not in self._pin:
-                trees[name] = tree
+                trees[name] = part
         for item in self._parameters:  # so that a caller may spell out a default
             if item.name not in self._templates and isinstance(item.default, _PLAIN):
                 trees[item.name] = Fixed(item.default)
         order = [*self._positional_names(len(self._templates)), *trees]
         trees = {name: trees[name] for name in order if name in trees}
         check_names(sorted(self._unpinned), [*self._templates, *self.names], "pin=")
-        self.tree = Branch("dict", tuple(trees.values()), tuple(trees))
+        tree = Branch("dict", tuple(trees.values()), tuple(trees))
+        self.tree = with_required(tree, self._parameters, self._pin)
         self._settle_types(model)
 
     def _settle_types(self, model: torch.nn.Module) -> None:

@@ -70,7 +70,7 @@ def _traced(model: Model, interface: Interface, options: Options) -> Program:
             ]
         return results
 
-    graph, guards = t.trace(function, given.types, given.hints, given.keep)
+    graph, guards = t.trace(function, given.types, given.hints, given.keep, given.declared)
     return Program(
         graph,
         guards,

@@ -21,6 +21,7 @@ from rnnc._importers.pytorch.numbers import dim_of, number
 from rnnc._importers.pytorch.proxy import proxy_of
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
+from rnnc._trace.builder import current
 
 _SIZE_BLIND = re.compile(r"torch\.nn\.modules\.rnn\.(LSTM|GRU|RNN)(Cell)?")
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -78,6 +79,7 @@ def constrain(
         except (SyntaxError, NotImplementedError):
             for dim in (dim for x in inputs.values() for dim in proxy_of(x).form.shape):
                 t.fix(dim, f"the archive needs {text}")
+    current().sizes.opened |= opened
     return opened
 
 
