@@ -21,6 +21,7 @@ from rnnc._ir.binding import bind_sizes, evaluated
 from rnnc._ir.program import Program
 from rnnc._ir.types import Array
 from rnnc._runtime.engine import Engine
+from rnnc._runtime.nesting import required_values
 from rnnc._runtime.profiling import LayerCost, layer_costs, peak_rate
 from rnnc._verify.drift import TOLERANCES
 
@@ -61,7 +62,8 @@ def command(
     names = [spec.name for spec in engine.inputs]
     given = files.by_name(names, content, {}) if isinstance(content, tuple) else content
     feeds = _completed(engine._program, given, sizes)
-    expected = list(engine.run(feeds).values())
+    given_by_name = feeds | required_values(engine._program.arguments)
+    expected = list(engine.run(given_by_name).values())
     for name, array in feeds.items():
         origin = "from the example" if name in given else "random" if array.dtype.kind == "f" else "all ones"
         say(f"{name}: {array.dtype}{list(array.shape)}, {origin}")
@@ -73,7 +75,7 @@ def command(
     if module is not None:
         ordered = {name: feeds[name] for name in names}
         rivals["PyTorch"] = partial(peers.pytorch, module, engine._program, ordered, threads)
-    calls: dict[str, Call] = {"rnnc": partial(engine.run, feeds)}
+    calls: dict[str, Call] = {"rnnc": partial(engine.run, given_by_name)}
     errors = {"rnnc": ""}
     notes = []
     for name, prepare in rivals.items():
@@ -97,7 +99,7 @@ def command(
     for note in notes:
         say(note)
     say()
-    _show_layers(engine, feeds, seconds)
+    _show_layers(engine, given_by_name, seconds)
 
 
 def _onnx_peer(

@@ -30,7 +30,7 @@ class Signature:
         self._unpackers = {name: _unpacker(tree, name) for name, tree in self._parameters.items()}
         self._in_order = list(self._unpackers.values())
         self._required = [name for name, tree in self._parameters.items() if any(True for _ in leaves(tree))]
-        self._spelled_out = [name for name in arguments.required or () if name in self._parameters]
+        self._spelled_out = required_values(arguments)
         is_flat = arguments.children[: len(ports)] == tuple(range(len(ports))) and not self._spelled_out
         self._flat_count = len(ports) if is_flat else -1  # of the arguments of a call that needs no unpacking
 
@@ -70,7 +70,7 @@ class Signature:
                 continue
             if name in self._pins:
                 _check_pinned(inputs[name], self._pins[name], name)
-            elif isinstance(self._parameters.get(name), Fixed):
+            elif name in self._parameters and name not in self._required:
                 self._unpackers[name](inputs[name], [])
             else:
                 raise InputError(f"there is no input {name!r}; the inputs are {self._port_names}")
@@ -99,13 +99,21 @@ class Signature:
         return bound
 
     def _check_spelled_out(self, given: Mapping[str, Any]) -> None:
-        for name in self._spelled_out:
+        for name, value in self._spelled_out.items():
             if name not in given:
-                value = nester(self._parameters[name])(())
                 raise InputError(
                     f"argument {name!r} is left out, but the engine was compiled for {value!r}, and the "
                     f"model has no such default; pass that value, or compile with pin={{{name!r}: {value!r}}}"
                 )
+
+
+def required_values(arguments: Branch) -> dict[str, Any]:
+    """The arguments without tensors that every call must give, each with the one value that it may have."""
+    return {
+        name: nester(tree)(())
+        for name, tree in zip(map(str, arguments.keys), arguments.children)
+        if name in (arguments.required or ()) and not [*leaves(tree)]
+    }
 
 
 def nester(tree: Tree) -> Callable[[Sequence[Any]], Any]:
