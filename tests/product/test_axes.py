@@ -131,6 +131,8 @@ HOLDING = {
     "mean by a factor": lambda m, x: m.out(x).sum(1) * (1 / length(x)),
     "mean scaled first": lambda m, x: (x * (1 / length(x))).sum(1),
     "mean of all": lambda m, x: x.sum((1, 2)) / (4 * length(x)),
+    "mean after a layer": lambda m, x: m.out(x.sum(1)) * (1 / length(x)),
+    "sorted": lambda m, x: x.topk(length(x), 1)[0],
     "root": lambda m, x: x.sum(1) / length(x) ** 0.5,
     "factor": lambda m, x: x / length(x),
     "pool": lambda m, x: functional.max_pool1d(x.transpose(1, 2), length(x)),
@@ -251,6 +253,14 @@ def test_keras_models():
     with pytest.raises(rnnc.InputError, match="overrule that with shapes="):
         import_program(model, longer)
     assert_close(result(import_program(model, shapes={"x": OPEN}), longer), model.layers[1](longer))
+
+
+def test_a_stateful_keras_model_keeps_a_length_that_it_holds():
+    keras = require("keras")
+    x = keras.Input(batch_shape=(2, 5, 4))
+    states = keras.layers.GRU(3, return_sequences=True, stateful=True)(x)
+    for y, time in ((states[:, -1], "time"), (states[:, 4], "5")):
+        assert str(import_program(keras.Model(x, y)).graph.input_types[0].shape[1]) == time
 
 
 def test_the_command_line_never_opens_an_axis_unasked(tmp_path, monkeypatch, capsys):

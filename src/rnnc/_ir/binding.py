@@ -7,7 +7,7 @@ from rnnc._errors import InputError
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Shape
 from rnnc._ir.graph import Guard
-from rnnc._ir.program import Program
+from rnnc._ir.program import Port, Program
 
 
 def bind_sizes(
@@ -37,8 +37,7 @@ def bind_sizes(
                 why = "".join(
                     f", {s.name} is {sizes[s.name]} by {origins[s.name]}" for s in dims.symbols(dim)
                 )
-                numbered = [place for place, item in enumerate(type.shape) if isinstance(item, int)]
-                if reason := dict(zip(numbered, port.fixed_by or ())).get(axis):
+                if reason := _fixed_by(port, type.shape, axis):
                     why = f"; {reason}"
                 raise InputError(
                     f"input {port.name!r} has shape {list(shape)}, but axis {axis} must have size {wanted} "
@@ -50,6 +49,12 @@ def bind_sizes(
             f"with {given}, {what} is too large for any memory; pass fewer rows or steps at once"
         )
     return sizes
+
+
+def _fixed_by(port: Port, shape: Shape, axis: int) -> str | None:
+    """The port's reasons go by the axes that are numbers, so they still fit once a batch axis is dropped."""
+    numbered, reasons = [place for place, size in enumerate(shape) if isinstance(size, int)], port.fixed_by
+    return dict(zip(numbered, reasons)).get(axis) if reasons and len(reasons) == len(numbered) else None
 
 
 def evaluated(shape: Shape, sizes: Mapping[str, int]) -> tuple[int, ...]:

@@ -80,8 +80,7 @@ class _Search:
             if checked is not None and checked.max() == self._before(op.high):
                 return f"it has the constant {op.what} {checked.max()}"
         if isinstance(op, Scan) and (steps := self._steady(op.length)) is not None:
-            reads = (x for x in op.body.walk() if isinstance(x.op, Take))
-            axes = {x.inputs[0].type.shape[getattr(x.op, "axis", 0)] for x in reads}
+            axes = {size for inner in op.body.walk() for size in _axes_searched(inner)}
             if self._open_lengths(axes) & {steps, steps + 1}:
                 return f"its loop takes {steps} steps"
         if isinstance(op, Reduce) and self._old[self._name] > 1:
@@ -108,7 +107,11 @@ class _Search:
                 sums = self._terms([types[0].shape[axis] for axis in op.axes], sums)
                 scaling = node.inputs[0].node
             case Contract():
-                positions, sums = set(), self._terms(types[0].shape[-op.depth :], set())
+                is_pooled = not self._open_lengths(types[0].shape)  # then a projection keeps it a sum
+                positions, sums = (
+                    set(),
+                    sums if is_pooled else self._terms(types[0].shape[-op.depth :], set()),
+                )
             case Scan():
                 positions, sums = set(), self._open_lengths([op.length])
             case _ if not isinstance(op, (*_MOVES, Elementwise)):
@@ -197,6 +200,15 @@ def _constant(value: Value) -> Array | None:
     if node is not None and isinstance(node.op, Constant) and node.op.array.size:
         return stored_elements(node.op.array)
     return None
+
+
+def _axes_searched(node: Node) -> list[Dim]:
+    """The sizes along which a step of a loop picks its element."""
+    if isinstance(node.op, Take):
+        return [node.inputs[0].type.shape[node.op.axis]]
+    if isinstance(node.op, Reduce) and node.op.function in ("max", "min"):
+        return [node.inputs[0].type.shape[axis] for axis in node.op.axes]
+    return []
 
 
 def _is_scaling(node: Node) -> bool:

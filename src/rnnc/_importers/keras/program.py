@@ -69,11 +69,14 @@ def _traced(root: Layer, network: Network, version: Version, options: Options) -
         outcome.update(results=results, states=evaluator.next_states)
         return [*map(t.as_tensor, _in_order(results)), *(evaluator.next_states[name] for name in state_names)]
 
-    graph, guards = t.trace(function, given.types, hints, given.keep, given.declared)
+    shapes = [*given.declared]
+    if any(map(is_stateful, layers)):  # the length of a chunk stays open only if no layer holds it
+        shapes = [shape and (sources[name].declared_shape or ()) for name, shape in zip(names, shapes)]
+    graph, guards = t.trace(function, given.types, hints, given.keep, shapes)
     if needs_explicit_state(layers):  # only a first trace tells the shapes of the states
         state_names += outcome["states"]
         types: list[TensorType] = [*graph.input_types, *(y.type for y in outcome["states"].values())]
-        graph, guards = t.trace(function, types, hints, given.keep, given.declared)
+        graph, guards = t.trace(function, types, hints, given.keep, shapes)
     output_names = _output_names(network, wanted, outcome["results"], options.outputs)
     positions = iter(range(len(output_names)))
     results = _tree(mapped(lambda _: next(positions), outcome["results"]))

@@ -33,6 +33,8 @@ def caller() -> FrameType:
 
 
 def site_of(frame: FrameType) -> str:
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("numpy."):
+        frame = frame.f_back
     return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
 
 
