@@ -34,6 +34,7 @@ from rnnc._ops import (
 _MOVES = (Broadcast, Reshape, Slice, Transpose)
 _SCALINGS = ("mul", "div")
 _COMMONPLACE = 3  # a factor up to this is in many graphs, whatever their sizes
+_LARGEST_GROUP = 4096  # of frames that a reshape is taken to stack on purpose
 _UNROLLED = 3  # fixed positions read from one axis
 
 
@@ -163,7 +164,8 @@ class _Search:
         if is_same and any(self._is_open(a) and isinstance(b, int) for a, b in pairs[:-1]):
             return True
         size, spare = self._old[self._name], dims.product(before) - dims.product(after)
-        fits = (not dims.evaluate(spare, sizes | {self._name: other}) for other in range(1, size))
+        smaller = range(1, min(size, _LARGEST_GROUP))
+        fits = (not dims.evaluate(spare, sizes | {self._name: other}) for other in smaller)
         return size > 1 and spare != 0 and (size in after or not any(fits))
 
     def _terms(self, sizes: Iterable[Dim], earlier: set[int]) -> set[int]:
