@@ -70,7 +70,7 @@ def assert_imports(model, *runs, **options):
 
 def _compare(results, expected, tolerance=2e-5):
     for got, wanted in zip(results, expected, strict=True):
-        assert got.dtype == (np.float32 if wanted.dtype.kind == "f" else wanted.dtype)
+        assert got.dtype == (np.float32 if wanted.dtype == np.float16 else wanted.dtype)
         assert_close(got, wanted, tolerance)
 
 

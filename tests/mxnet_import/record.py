@@ -3,15 +3,18 @@
 Each model gets NAME/model-symbol.json, its .params, and a run<i>.npz of "in:NAME" and "out:INDEX" arrays.
 """
 
+import runpy
 import sys
+from functools import partial
 from pathlib import Path
 
 import mxnet as mx
 import numpy as np
 from mxnet import gluon
 from mxnet.gluon import nn, rnn
-from operator_cases import CASES
+from operator_cases import AT_EDGES, CASES, IN_FLOAT64, OF_INTEGERS
 
+edge_pairs = runpy.run_path(str(Path(__file__).parents[1] / "edge_values.py"))["edge_pairs"]
 F = mx.sym
 ROOT = Path(sys.argv[1])
 random = np.random.RandomState(0)
@@ -21,8 +24,9 @@ def normal(*shape):
     return random.standard_normal(shape).astype("f4")
 
 
-def weight(name, shape):
-    return mx.nd.array(random.uniform(0.5, 1.5, shape) if name.endswith("var") else normal(*shape) * 0.4)
+def weight(name, shape, dtype="f4"):
+    values = random.uniform(0.5, 1.5, shape) if name.endswith("var") else random.standard_normal(shape) * 0.4
+    return mx.nd.array(values, dtype=dtype)
 
 
 def prefix(name):
@@ -36,18 +40,22 @@ def save_run(name, index, inputs, outputs):
     np.savez(ROOT / name / f"run{index}.npz", **arrays)
 
 
+def bound(symbol, inputs):
+    read = {key: x for key, x in inputs.items() if key in symbol.list_arguments()}
+    types = {key: x.dtype for key, x in read.items()}
+    return symbol.simple_bind(mx.cpu(), "null", types, **{key: x.shape for key, x in read.items()})
+
+
 def record_symbol(name, symbol, runs, save=mx.model.save_checkpoint):
     weights = {}
     for index, inputs in enumerate(runs):
         inputs = {key: x for key, x in inputs.items() if key in symbol.list_arguments()}
-        executor = symbol.simple_bind(
-            mx.cpu(), grad_req="null", **{key: x.shape for key, x in inputs.items()}
-        )
+        executor = bound(symbol, inputs)
         for key, slot in {**executor.arg_dict, **executor.aux_dict}.items():
             if key in inputs or key.endswith("label"):
                 slot[:] = inputs.get(key, 0)
             else:
-                slot[:] = weights.setdefault(key, weight(key, slot.shape))
+                slot[:] = weights.setdefault(key, weight(key, slot.shape, slot.dtype))
         save_run(name, index, inputs, [y.asnumpy() for y in executor.forward()])
     auxiliary = {key: weights.pop(key) for key in symbol.list_auxiliary_states()}
     save(prefix(name), 7, symbol, weights, auxiliary)
@@ -98,8 +106,8 @@ def operators():
             "lengths": lengths_for(batch, steps),
         }
 
-    def w(*shape):
-        return F.var(f"w{random.randint(1 << 30)}_weight", shape=shape)
+    def w(*shape, dtype="float32"):
+        return F.var(f"w{random.randint(1 << 30)}_weight", shape=shape, dtype=dtype)
 
     for case in CASES:
         runs = [inputs(3, 7), inputs(5, 8)]
@@ -110,6 +118,26 @@ def operators():
             **{name: F.var(name) for name in runs[0]},
         }
         record_symbol(case, F.Group([eval(text, names) for text in CASES[case]]), runs)
+
+        doubles = {name: x * np.where(x % 1, 1 + 1e-9, 1) for name, x in runs[0].items()}
+        names |= {name: F.var(name, dtype="float64") for name in doubles}
+        names["w"] = partial(w, dtype="float64")
+        record_expressions(f"{case} in float64", IN_FLOAT64[case], names, doubles)
+
+
+def record_expressions(name, texts, names, inputs):
+    record_symbol(name, F.Group([eval(text, names) for text in texts]), [inputs])
+
+
+def extremes():
+    for dtype in ("float32", "float64"):
+        inputs = dict(zip("xy", edge_pairs(dtype)))
+        names = {"F": F, **{name: F.var(name, dtype=dtype) for name in inputs}}
+        record_expressions(f"edges in {dtype}", AT_EDGES, names, inputs)
+    for dtype in ("uint8", "int8", "int32", "int64"):
+        inputs = {name: random.randint(1, np.iinfo(dtype).max, (3, 5), dtype) for name in "xy"}
+        names = {"F": F, **{name: F.var(name, dtype=dtype) for name in inputs}}
+        record_expressions(dtype, OF_INTEGERS, names, inputs)
 
 
 def cells():
@@ -156,6 +184,24 @@ def fused():
     record_block(
         "language", language, [(random.randint(0, 9, shape).astype("f4"),) for shape in [(3, 7), (2, 12)]]
     )
+
+
+def in_float64():
+    """Gluon does not record the type of the input, nor that of weights which it has already traced."""
+
+    def forward(F, dense, layer, seconds, h):
+        return layer(dense(F.broadcast_sub(seconds, F.min(seconds)) * 0.1), [h])
+
+    block = Block(forward, nn.Dense(4, flatten=False, in_units=2), rnn.GRU(5, input_size=4))
+    block.initialize()
+    block.hybridize()
+    block(mx.nd.ones((1, 1, 2)), mx.nd.ones((1, 1, 5)))
+    block.cast("float64")
+    for key, parameter in block.collect_params().items():
+        parameter.set_data(weight(key, parameter.shape, "f8"))
+    inputs = {"data0": 1.7e9 + random.uniform(0, 9, (7, 3, 2)), "data1": random.standard_normal((1, 3, 5))}
+    save_run("float64", 0, inputs, flat(block(*(mx.nd.array(x, dtype="f8") for x in inputs.values()))))
+    block.export(prefix("float64"))
 
 
 def only_under_cudnn():
@@ -265,6 +311,16 @@ def storage():
         mx.nd.save(str(ROOT / "scalar.params"), {"scalar": mx.nd.full((), 2.5)})
 
 
-for part in (operators, cells, fused, only_under_cudnn, control_flow, module_api, storage):
+for part in (
+    operators,
+    extremes,
+    cells,
+    fused,
+    in_float64,
+    only_under_cudnn,
+    control_flow,
+    module_api,
+    storage,
+):
     part()
 (ROOT / "done").touch()

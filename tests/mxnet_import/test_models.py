@@ -98,7 +98,7 @@ def test_verify_names_the_node_that_differs(recorded, mxnet_python, monkeypatch)
 
 def test_states_take_their_shapes_from_their_use(recorded):
     path = recorded / "given states/model-0007.params"
-    program = import_program(path, shapes={"data": ("batch", "time", "features")})
+    program = import_program(path, shapes={"data": ("batch", None, None)})
     assert [str(size) for x in program.graph.input_types for size in x.shape[1:]] == ["4", "3", "5", "5"]
     inputs, expected = runs(path.parent)[1]
     assert_same(interpreted(program, inputs), expected)

@@ -75,7 +75,7 @@ def assert_expected(case, results):
         expected = np.asarray(as_array(value))
         assert got.shape == expected.shape
         if expected.dtype.kind == "f":
-            assert got.dtype == np.float32
+            assert got.dtype == (np.float64 if expected.dtype == np.float64 else np.float32)
             scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
             np.testing.assert_allclose(got, expected, rtol=rtol, atol=max(case.atol, 1e-6 * scale))
         else:

@@ -11,7 +11,7 @@ FAMILIES = {
     "Recurrent layers": "blocks cudnn",
     "Control flow and copies": "branches control loop",
     "Lists": "lists",
-    "Elementwise": "elementwise trigonometry activations maths",
+    "Elementwise": "elementwise trigonometry activations maths special",
     "Products, reductions and sorting": "reductions",
     "Convolution, pooling, norms and losses": "layers",
     "Shapes": "shaping",

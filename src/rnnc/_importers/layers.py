@@ -1,6 +1,7 @@
-"""Small layers that Keras, TensorFlow and MXNet define alike."""
+"""Small layers that several frameworks define alike."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from rnnc import _trace as t
 from rnnc._ir import dims
@@ -8,6 +9,7 @@ from rnnc._ir.dims import Dim
 from rnnc._library import activations
 from rnnc._ops.rules import replaced
 from rnnc._trace import Tensor
+from rnnc._trace.reductions import Axes
 
 
 def selu(x: Tensor) -> Tensor:
@@ -31,7 +33,7 @@ def taps_last(kernel: Tensor) -> Tensor:
 def response_norm(x: Tensor, axis: int, radius: int, bias: float, alpha: float, beta: float) -> Tensor:
     """Local response normalisation, in which `alpha` scales the sum of the neighbours' squares."""
     squares = t.pad(x * x, [(radius, radius)] + [(0, 0)] * (x.ndim - 1 - axis))
-    return x * t.exp(-beta * t.log(bias + alpha * t.sum(t.windows(squares, axis, 2 * radius + 1), -1)))
+    return x * t.power(bias + alpha * t.sum(t.windows(squares, axis, 2 * radius + 1), -1), -beta)
 
 
 def repeat(x: Tensor, count: Dim, axis: int) -> Tensor:
@@ -39,6 +41,30 @@ def repeat(x: Tensor, count: Dim, axis: int) -> Tensor:
     axis = t.axis_of(axis, x.ndim)
     spread = t.broadcast_to(t.expand_dims(x, axis + 1), replaced(x.shape, axis, x.shape[axis], count))
     return t.reshape(spread, replaced(x.shape, axis, x.shape[axis] * count))
+
+
+def counted(start: Tensor, delta: Tensor, count: Dim) -> Tensor:
+    """`start + i * delta` for each i below `count`."""
+    steps = t.arange(count)
+    steps = steps if delta.known is not None and delta.known == 1 else steps * delta
+    return t.cast(steps, start.dtype) if start.known is not None and start.known == 0 else steps + start
+
+
+def typed_mean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """That of integers is an integer."""
+    if x.dtype.is_float:
+        return t.mean(x, axis, keepdims)
+    return t.trunc_divide(t.sum(x, axis, keepdims), dims.product(x.shape[a] for a in t.axes_of(axis, x.ndim)))
+
+
+def floored_quotient(a: Any, b: Any) -> Any:
+    """TensorFlow's floor division, which rounds the quotient of floats first. It takes sizes too."""
+    return t.floor(a / b) if isinstance(a, Tensor) and a.dtype.is_float else a // b
+
+
+def without_nan(x: Tensor, worst: float) -> Tensor:
+    """For TensorFlow's argmax and argmin, which pass over NaN."""
+    return t.where(x == x, x, worst) if x.dtype.is_float else x
 
 
 def swap_axes(x: Tensor, axis1: int, axis2: int) -> Tensor:

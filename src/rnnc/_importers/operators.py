@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from rnnc import _trace as t
 from rnnc._errors import FormatError, RnncError, UnsupportedError
 from rnnc._importers.reading import MISFITS
@@ -25,6 +27,12 @@ class Checked:
     @cached_property
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.function)
+
+    @cached_property
+    def float32_defaults(self) -> dict[str, float]:
+        """The defaults of its float attributes, as a file of ONNX or TensorFlow would hold them."""
+        attributes = (item for item in self.signature.parameters.values() if item.kind is item.KEYWORD_ONLY)
+        return {x.name: float(np.float32(x.default)) for x in attributes if isinstance(x.default, float)}
 
     def __call__(self, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Any:
         try:

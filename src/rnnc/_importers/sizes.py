@@ -65,14 +65,14 @@ class Folder:
         given = [x for x in operands if x is not None]
         try:
             if (known := known_array(value)) is not None:
-                return _mapped(ratio_of, known) if value.type.dtype == t.FLOAT else known.astype(object)
+                return _mapped(ratio_of, known) if value.type.dtype.is_float else known.astype(object)
             if value.node is not None and isinstance(value.node.op, Size):
                 return np.array(value.node.op.size, object)
             if given and len(given) == len(operands):
                 return given[0] if value.node is None else self._evaluated(value.node, given)
         except UnknownError:
             pass
-        if value.type.dtype == t.FLOAT:
+        if value.type.dtype.is_float:
             return None
         shape = Interpreter({}).shape(value.type.shape)
         is_bool = value.type.dtype == t.BOOL
@@ -81,15 +81,15 @@ class Folder:
         )
 
     def _evaluated(self, node: Node, operands: list[Array]) -> Array:
-        op = node.op
+        op, dtype = node.op, node.input_types[-1].dtype
         if isinstance(op, Elementwise):
-            return _mapped(partial(self.arithmetic.apply, op.function), *operands)
+            return _mapped(partial(self.arithmetic.apply, op.function, dtype), *operands)
         if isinstance(op, Reduce):
             if not operands[0].size:
                 raise UnknownError
             kept = [axis for axis in range(operands[0].ndim) if axis not in op.axes]
             rows = operands[0].transpose(*op.axes, *kept).reshape(-1, *(operands[0].shape[a] for a in kept))
-            combine = partial(_mapped, partial(self.arithmetic.apply, op.function))
+            combine = partial(_mapped, partial(self.arithmetic.apply, op.function, dtype))
             return reduce(combine, (rows[index, ...] for index in range(len(rows))))
         if isinstance(op, Take):
             if not all(isinstance(position, int) for position in operands[1].flat):
@@ -128,7 +128,7 @@ def scalar_of(x: Tensor) -> Any:
 
 def simplified(x: Tensor) -> Tensor:
     """`x` rebuilt from its sizes, if it depends on nothing else, so that the known ones fold."""
-    if x.dtype == t.FLOAT or not _is_small(x.value) or x.known is not None:
+    if x.dtype.is_float or not _is_small(x.value) or x.known is not None:
         return x
     found = elements_of(x)
     if found and all(isinstance(item, int | Expr) and is_pure(item) for item in found):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, Literal, TypeAlias
 
@@ -16,6 +16,10 @@ import numpy as np
 
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Expr
+from rnnc._ir.types import DType
+from rnnc._ops import FUNCTIONS
+
+_FINEST = 4096  # the largest denominator of a simple fraction
 
 
 class UnknownError(Exception):
@@ -24,8 +28,16 @@ class UnknownError(Exception):
 
 @dataclass(frozen=True)
 class Ratio:
+    """A float, near to `top / bottom`. It `is_sure` if rounding never moves it onto or off a whole number."""
+
     top: Dim
     bottom: Dim  # positive
+    is_sure: bool = True
+    number: float | None = None  # the float itself, if it is a constant
+
+    @property
+    def is_exact(self) -> bool:
+        return self.is_sure and isinstance(self.bottom, int) and _FINEST % self.bottom == 0
 
 
 @dataclass(frozen=True)
@@ -61,15 +73,14 @@ def is_pure(item: object) -> bool:
 
 
 def ratio_of(number: float) -> Ratio:
-    """The simple fraction that a float32 stands for, as 7/10 for 0.699999988."""
+    """The simple fraction that a float stands for, as 7/10 for 0.699999988."""
     if not abs(number) < 2**31:
         raise UnknownError
-    simple = Fraction(number).limit_denominator(4096)
+    simple = Fraction(number).limit_denominator(_FINEST)
     if np.float32(float(simple)) != np.float32(number):
-        simple = Fraction(number)
-    if simple.denominator > 2**31:  # products with sizes must stay within 64 bits
-        raise UnknownError
-    return Ratio(simple.numerator, simple.denominator)
+        simple = Fraction(number).limit_denominator(2**24)  # products with sizes must stay within 64 bits
+    is_exact = simple == number and _FINEST % simple.denominator == 0
+    return Ratio(simple.numerator, simple.denominator, is_exact, number)
 
 
 def negated(condition: Condition) -> Condition:
@@ -117,10 +128,15 @@ class Arithmetic:
     def __init__(self) -> None:
         self.sizes: set[Dim] = set()
 
-    def apply(self, function: str, *operands: Any) -> Any:
+    def apply(self, function: str, dtype: DType, *operands: Any) -> Any:
+        """`dtype` is that of the operands."""
         last = operands[-1]
         if function == "select":
             return self._select(*operands)
+        if all(isinstance(x, Ratio) and x.number is not None for x in operands):
+            with np.errstate(all="ignore"):
+                result = FUNCTIONS[function].reference(*(np.array(x.number, dtype.numpy) for x in operands))
+            return ratio_of(result.item()) if result.dtype.kind == "f" else result.item()
         if isinstance(last, Ratio):
             return self._on_ratios(function, *operands)
         if isinstance(last, Condition):
@@ -158,12 +174,12 @@ class Arithmetic:
             return a & b
         if function == "and" and b == 2**32 - 1 and 2**30 < dict(dims.terms(a)).get((), 0) < 3 * 2**30:
             return a  # the wrap-around of an int32, which no size or counter reaches
-        if function == "to_float":  # of a counter too: tf2onnx compares integers as floats
-            return Ratio(a, 1)
+        if function in ("to_float", "to_double"):  # of a counter too: tf2onnx compares integers as floats
+            return Ratio(a, 1, number=a if isinstance(a, int) and abs(a) <= 2**24 else None)
         if not (is_pure(a) and is_pure(b)) and function not in ("min", "max"):
             raise UnknownError
         if function == "div":
-            return self._truncated(a, b)
+            return self.truncated(a, b)
         table: dict[str, Callable[[], Any]] = {
             "max": lambda: dims.maximum(a, b),
             "min": lambda: dims.minimum(a, b),
@@ -173,7 +189,7 @@ class Arithmetic:
             raise UnknownError
         return table[function]()
 
-    def _truncated(self, a: Dim, b: Dim) -> Dim:
+    def truncated(self, a: Dim, b: Dim) -> Dim:
         if self._not_negative(b) is False:
             a, b = -a, -b
         if not self._not_negative(b):
@@ -183,21 +199,21 @@ class Arithmetic:
         return dims.maximum(a, 0) // b - dims.maximum(-a, 0) // b if b != 0 else 0
 
     def _on_ratios(self, function: str, a: Ratio, b: Ratio | None = None) -> Any:
-        if function == "to_int" and a.bottom == 1 and dims.at_least(a.top, 0):
+        if function in ("to_float", "to_double"):
+            return a
+        if function == "to_int" and a.is_sure and a.bottom == 1 and dims.at_least(a.top, 0):
             return a.top
         if not (is_pure(a) and is_pure(b)) and function not in ("eq", "ne", "lt", "le", "min", "max"):
             raise UnknownError
         if b is None:
-            if function == "to_int":
-                return self._truncated(a.top, a.bottom)
-            if function in ("floor", "ceil"):
-                return Ratio((operator.floordiv if function == "floor" else dims.ceildiv)(a.top, a.bottom), 1)
-            if function in ("neg", "abs"):
-                return Ratio(self._on_integers(function, a.top), a.bottom)
-            raise UnknownError
+            return self._on_ratio(function, a)
         left, right = a.top * b.bottom, b.top * a.bottom
-        if function in ("eq", "ne", "lt", "le"):
+        is_exact = a.is_exact and b.is_exact
+        is_sure = is_exact or (a.is_sure and b.is_sure and 1 in (a.bottom, b.bottom))
+        if function in ("eq", "ne", "lt", "le") and is_sure:
             return self.compare(function, left, right)
+        if function in ("mul", "div"):
+            is_sure = is_exact or (function == "div" and is_sure and b.bottom == 1)
         if function == "div" and dims.at_least(-right, 1):
             result = Ratio(-left, -right)
         elif function == "div" and dims.at_least(right, 1):
@@ -211,7 +227,19 @@ class Arithmetic:
         terms = dims.terms(result.top) + dims.terms(result.bottom)
         if len(terms) > 8 or any(abs(factor) > 2**40 or len(monomial) > 4 for monomial, factor in terms):
             raise UnknownError  # real arithmetic, such as a table of positions; no shape comes of it
-        return result
+        return replace(result, is_sure=is_sure)
+
+    def _on_ratio(self, function: str, a: Ratio) -> Any:
+        if function == "to_int" and a.is_sure:
+            return self.truncated(a.top, a.bottom)
+        if function in ("floor", "ceil"):
+            divide = operator.floordiv if function == "floor" else dims.ceildiv
+            return Ratio(divide(a.top, a.bottom), 1, a.is_sure)
+        if function in ("neg", "abs"):
+            return replace(a, top=self._on_integers(function, a.top))
+        if function in ("round_half", "round_bfloat"):
+            return replace(a, is_sure=False)
+        raise UnknownError
 
     def _on_conditions(self, function: str, a: Condition, b: Condition = False) -> Any:
         if function == "not":

@@ -6,14 +6,21 @@ from typing import Any
 
 from rnnc import _trace as t
 from rnnc._errors import FormatError, RnncError, UnsupportedError
+from rnnc._importers import casts
 from rnnc._importers.keras import custom
-from rnnc._importers.keras.layers.operations import apply_operation
+from rnnc._importers.keras.integers import Widths
+from rnnc._importers.keras.layers.operations import apply_operation, fresh
 from rnnc._importers.keras.model import Key, Layer, Network, Ref, Version, flatten, mapped, unwrapped
 from rnnc._importers.keras.registry import LAYERS, Masked, Site
+from rnnc._importers.keras.subclasses import autocasts
 from rnnc._importers.reading import AGAIN, MISFITS
+from rnnc._ir.types import DType
 from rnnc._trace import Tensor
 
 _DIFFERENT_IN_TRAINING = ("Dropout", "Noise", "BatchNormalization", "Random")
+# In Keras 3 the norms take floats of any type, and all of these cast their results to their policy's.
+_UNCAST_NORMS = ("LayerNormalization", "GroupNormalization")
+_CAST_RESULTS = (*_UNCAST_NORMS, "Bidirectional", "RNN")
 
 
 class Evaluator:
@@ -24,6 +31,7 @@ class Evaluator:
         self.states = states or {}  # what stateful layers start from, by name; otherwise zeros
         self.next_states: dict[str, Tensor] = {}
         self.path: list[str] = []
+        self._widths = Widths(version)
         self._masks: dict[int, tuple[Tensor, Tensor | None]] = {}
 
     def mask_of(self, tree: Any) -> Any:
@@ -35,6 +43,9 @@ class Evaluator:
 
     def run(self, network: Network, given: Mapping[Key, Any], outputs: Any) -> Any:
         results = dict(given)
+        for key, x in results.items():
+            if isinstance(x, Tensor) and "int" in (name := str(network.calls[key].layer.config.get("dtype"))):
+                self._widths.declare(x, name)
 
         def resolved(item: Any) -> Any:
             if not isinstance(item, Ref):
@@ -56,7 +67,13 @@ class Evaluator:
         self.path.append(layer.name)
         try:
             with t.layer("/".join(self.path)):
-                return self._apply(layer, list(args), dict(kwargs))
+                result = self._apply(layer, *self._autocast(layer, list(args), dict(kwargs)))
+                if layer.kind in _CAST_RESULTS and self.version.since(3) and not layer.is_foreign:
+                    return self._cast_floats(result, layer.float_type)
+                if layer.is_operation or layer.network is not None or custom.converter_for(layer) is not None:
+                    return result
+                operands, kind = flatten([args, dict(kwargs)]), layer.kind.lower()
+                return mapped(lambda y: self._masked_as(y, self._widths.result(y, kind, operands)), result)
         except RnncError as error:
             raise type(error)(f"{layer.kind} {layer.name!r}: {error}") from error.__cause__
         except MISFITS as error:
@@ -67,10 +84,35 @@ class Evaluator:
         finally:
             self.path.pop()
 
+    def _autocast(self, layer: Layer, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """The arguments, with floats in the type of the layer's policy. Keras 2 casts only the first."""
+        if layer.source is not None:
+            is_cast = not layer.is_operation and autocasts(layer.source)
+        elif layer.is_foreign:  # the file does not say, and a class that takes float64 is likely to keep it
+            is_cast = layer.float_type == t.DOUBLE
+        else:
+            is_cast = not layer.is_operation and layer.kind != "Embedding"
+            is_cast = is_cast and not (layer.kind in _UNCAST_NORMS and self.version.since(3))
+        if not is_cast or layer.network is not None or self.version.is_standalone:
+            return args, kwargs
+        if self.version.since(3) or not args:
+            return self._cast_floats([args, kwargs], layer.float_type)
+        return [self._cast_floats(args[0], layer.float_type), *args[1:]], kwargs
+
+    def _cast_floats(self, tree: Any, dtype: DType | None) -> Any:
+        def cast(x: Any) -> Any:
+            is_float = isinstance(x, Tensor) and x.dtype.is_float
+            return self._masked_as(x, t.cast(x, dtype)) if is_float and dtype else x
+
+        return mapped(cast, tree)
+
+    def _masked_as(self, x: Any, y: Any) -> Any:
+        return x if y is x else self.set_mask(y, self.mask_of(x))
+
     def _apply(self, layer: Layer, args: list[Any], kwargs: dict[str, Any]) -> Any:
         converter = custom.converter_for(layer)
         if layer.is_operation and converter is None:
-            return _fresh(apply_operation(layer, args, kwargs))
+            return apply_operation(layer, args, kwargs, self.version, self._widths)
         _check_inference(layer, kwargs.pop("training", None))
         if not args:  # the inputs were passed by name
             first = sorted(kwargs, key=lambda key: key not in ("inputs", "sequences", "query"))
@@ -112,7 +154,7 @@ class Evaluator:
     def _with_own_mask(self, result: Any) -> Any:
         if isinstance(result, Masked):
             return self.set_mask(Tensor(result.tensor.value), result.mask)
-        return _fresh(result)
+        return fresh(result)
 
     def _call_model(self, site: Site, network: Network, inputs: Any) -> Any:
         if isinstance(inputs, dict) and not isinstance(network.inputs, dict):
@@ -137,9 +179,9 @@ class Evaluator:
             y = t.squeeze(x, -1)
         elif shape and x.ndim == len(shape) - 1 and shape[-1] == 1:
             y = t.expand_dims(x, -1)
-        if dtype := taker.config.get("dtype"):
-            y = y.astype("float32" if "float" in dtype else dtype)
-        return x if y is x else self.set_mask(y, self.mask_of(x))
+        if (dtype := taker.config.get("dtype")) and (x.dtype != t.INT or dtype != self._widths.of(x)):
+            y = casts.cast(y, "float32" if dtype in ("float16", "bfloat16") else dtype)
+        return self._masked_as(x, y)
 
     def _call_custom(
         self, function: Callable[..., Any], site: Site, args: list[Any], kwargs: dict[str, Any]
@@ -163,11 +205,6 @@ class Evaluator:
         return mapped(
             lambda y: Tensor(t.as_tensor(y).value), custom.call_converter(function, layer, *args, **kwargs)
         )
-
-
-def _fresh(result: Any) -> Any:
-    """The same values as new objects, which have no mask."""
-    return mapped(lambda y: Tensor(y.value) if isinstance(y, Tensor) else y, result)
 
 
 def _check_inference(layer: Layer, training: Any) -> None:

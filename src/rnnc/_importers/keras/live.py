@@ -159,4 +159,4 @@ class _Reader:
     def _array(self, value: Any) -> Array:
         """A copy, so that later training does not change the engine."""
         array = np.array(self.keras.ops.convert_to_numpy(value) if hasattr(self.keras, "ops") else value)
-        return array.astype(np.float32, copy=False) if "float" in array.dtype.name else array
+        return array.astype(np.float32) if "float" in array.dtype.name and array.itemsize < 4 else array

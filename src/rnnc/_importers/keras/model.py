@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from rnnc._errors import FormatError, UnsupportedError
 from rnnc._importers.reading import AGAIN
-from rnnc._ir.types import Array
+from rnnc._ir.types import DOUBLE, FLOAT, Array, DType
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,15 @@ class Layer:
             raise FormatError(f"input {self.name!r} has the shape {shape!r:.80}; {AGAIN}")
         return list(shape)
 
+    @property
+    def float_type(self) -> DType | None:
+        """What it computes in, by its dtype policy. Layers of early versions have none."""
+        policy = getattr(self.source, "compute_dtype", None) or self.config.get("dtype")
+        policy = policy.get("config", {}).get("name") if isinstance(policy, dict) else policy
+        if policy is None:
+            return DOUBLE if any(array.dtype == "float64" for array in self.weights) else None
+        return DOUBLE if policy == "float64" else FLOAT
+
     def hold(self, named: Iterable[tuple[str, Array]]) -> None:
         pairs = list(named)
         self.weight_names, self.weights = [name for name, _ in pairs], [array for _, array in pairs]
@@ -140,6 +149,8 @@ def chain(layers: list[Layer], shape: Any) -> Network:
             config["dtype"] = first.config.get("dtype")
         elif first is None and layers[0].parts and layers[0].parts[0].kind == "InputLayer":
             config = layers[0].parts[0].config
+        elif layers[0].float_type == DOUBLE and layers[0].kind != "Embedding":
+            config["dtype"] = "float64"
         layers = [Layer("InputLayer", f"{layers[0].name}_input", config), *layers]
     refs = [Ref((layer.name, position), None) for position, layer in enumerate(layers)]
     calls = {ref.call: Call(layer, (x,)) for ref, layer, x in zip(refs[1:], layers[1:], refs)}

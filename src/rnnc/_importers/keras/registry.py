@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from rnnc import _trace as t
 from rnnc._errors import FormatError
 from rnnc._importers.keras.model import Layer, Version
 from rnnc._importers.reading import AGAIN
@@ -81,6 +82,10 @@ class Site:
     @property
     def version(self) -> Version:
         return self.evaluator.version
+
+    def floats(self, x: Tensor) -> Tensor:
+        """Integers and booleans as the floats that the layer computes in."""
+        return x if x.dtype.is_float else t.cast(x, self.layer.float_type or t.FLOAT)
 
     @cached_property
     def weights(self) -> dict[str, Tensor]:

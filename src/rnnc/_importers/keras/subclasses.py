@@ -26,11 +26,17 @@ def declared_by(model: Any, example: Any) -> dict[str, Declaration]:
         x = as_array(value, f"the example for {name!r}")
         is_float = x.dtype.kind == "f"
         open_axes = min(x.ndim - is_float, 2) or 1
+        is_double = model.compute_dtype == "float64" or (x.dtype == "float64" and not autocasts(model))
         declared[name] = (
             [None] * open_axes + list(x.shape[open_axes:]),
-            "float32" if is_float else x.dtype.name,
+            ("float64" if is_double else "float32") if is_float else x.dtype.name,
         )
     return declared
+
+
+def autocasts(layer: Any) -> bool:
+    """Whether a live layer casts the floats that it is given to the type of its dtype policy."""
+    return bool(layer.autocast if hasattr(layer, "autocast") else layer._autocast)
 
 
 def as_functional(keras: Any, model: Any, inputs: Mapping[str, Declaration]) -> Any:

@@ -8,10 +8,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
+
 from rnnc import _trace as t
 from rnnc._errors import FormatError
+from rnnc._importers.mxnet.elements import typed, wrapped_like
 from rnnc._importers.operators import Checked, choice
 from rnnc._ir.dims import Dim
+from rnnc._library.casts import converted
 from rnnc._trace import Tensor
 
 Callback = TypeVar("Callback", bound=Callable[..., Any])
@@ -56,19 +60,30 @@ def listed(value: Any) -> tuple[Any, ...]:
 
 
 def as_type(x: Tensor, dtype: str | None) -> Tensor:
-    """Every float is computed as float32."""
+    """As a cast: half floats round, and narrow integers wrap round."""
     if dtype is None:
         return x
     choice("dtype", dtype, "float16", "float32", "float64", "int32", "int64", "uint8", "int8", "bool")
-    if dtype == "bool" or dtype.startswith("float"):
-        return t.cast(x, t.BOOL if dtype == "bool" else t.FLOAT)
-    x = t.cast(x, t.INT)
-    return x & 255 if dtype == "uint8" else ((x + 128) & 255) - 128 if dtype == "int8" else x
+    return typed(converted(x, dtype), dtype)
+
+
+def number(value: float, dtype: str) -> Tensor:
+    """An attribute, with all the digits that `dtype` holds."""
+    return as_type(t.as_tensor(float(value), t.DOUBLE), dtype)
+
+
+def number_like(value: float, x: Tensor) -> Tensor:
+    return wrapped_like(t.as_tensor(float(value), t.DOUBLE), x)
+
+
+def single(value: float) -> float:
+    """An attribute that MXNet keeps in a float32, whatever the tensors hold."""
+    return float(np.float32(value))
 
 
 def whole(x: Tensor) -> Tensor:
     """Ids or lengths as integers. MXNet drops their fractions; NaN becomes -1, which no check lets pass."""
-    return t.cast(t.where(x == x, x, -1) if x.dtype == t.FLOAT else x, t.INT)
+    return t.cast(t.where(x == x, x, -1) if x.dtype.is_float else x, t.INT)
 
 
 def lengths_of(lengths: Tensor, batch: Dim) -> Tensor:

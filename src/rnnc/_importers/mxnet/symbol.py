@@ -25,7 +25,7 @@ class Node:
     name: str
     inputs: tuple[Entry, ...]
     attributes: Mapping[str, Any]
-    notes: Mapping[str, Any]
+    notes: dict[str, Any]
     graphs: tuple[Graph, ...]
 
     @property

@@ -9,6 +9,7 @@ from typing import Any
 from rnnc import _trace as t
 from rnnc._errors import UnsupportedError
 from rnnc._importers import custom
+from rnnc._importers.mxnet import elements
 from rnnc._importers.mxnet.open_axes import OpenAxes
 from rnnc._importers.mxnet.registry import CONVERTERS, listed
 from rnnc._importers.mxnet.symbol import Entry, Graph, Node, with_bodies
@@ -36,7 +37,7 @@ class Walker:
         for node in nodes:
             key = self._likeness(node)
             if key not in earlier:
-                earlier[key] = [variables[node]] if node.is_variable else self._convert(node)
+                earlier[key] = [_declared(node, variables[node])] if node.is_variable else self._convert(node)
             self.results[node] = earlier[key]
 
     def _likeness(self, node: Node) -> Hashable:
@@ -59,8 +60,14 @@ class Walker:
 
     def _convert(self, node: Node) -> list[Tensor]:
         with converting(node.op, node.name, "check the inputs' shapes, or save the model again"):
-            given = self._apply(node, [self.find(entry) for entry in reads(node)])
-            return [t.as_tensor(y) for y in (given if isinstance(given, tuple | list) else [given])]
+            inputs = [self.find(entry) for entry in reads(node)]
+            given = self._apply(node, inputs)
+            results = [t.as_tensor(y) for y in (given if isinstance(given, tuple | list) else [given])]
+            return (
+                results
+                if node.graphs or _users_converter(node)
+                else elements.inherited(node, inputs, results)
+            )
 
     def _apply(self, node: Node, inputs: list[Tensor]) -> Any:
         arguments = [*(partial(self._run_body, graph) for graph in node.graphs), *inputs]
@@ -74,6 +81,12 @@ class Walker:
                 for axis, size in enumerate(listed(attributes.get("shape")))
             )
         return converter(arguments, attributes)
+
+
+def _declared(variable: Node, x: Tensor) -> Tensor:
+    return (
+        x if isinstance(x, elements.Integers) else elements.typed(x, elements.declared_type(variable) or "")
+    )
 
 
 def reads(node: Node) -> Sequence[Entry]:

@@ -136,7 +136,8 @@ class Scope:
             check_against_schema(node.op, call.opset, len(inputs), attributes)
         if not converter.takes_lists and any(isinstance(x, TensorList) for x in inputs):
             raise UnsupportedError("it is given a sequence, where only a tensor is supported")
-        return converter([call, *inputs] if "call" in converter.signature.parameters else inputs, attributes)
+        arguments = [call, *inputs] if "call" in converter.signature.parameters else inputs
+        return converter(arguments, converter.float32_defaults | attributes)
 
 
 @dataclass(frozen=True)

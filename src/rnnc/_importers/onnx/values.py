@@ -9,6 +9,7 @@ from onnx import TensorProto, helper
 
 from rnnc import _trace as t
 from rnnc._errors import UnsupportedError
+from rnnc._importers import casts
 from rnnc._ir.dims import Dim
 from rnnc._ir.types import DType
 from rnnc._trace import Operand, Tensor
@@ -17,7 +18,7 @@ BOOL, FLOAT, INT64 = TensorProto.BOOL, TensorProto.FLOAT, TensorProto.INT64
 FAR = 10**9  # the least that exporters write for "to the end"; as a step, it picks one position
 
 _NAMES = {number: name.lower() for name, number in TensorProto.DataType.items()}
-_PLAIN = {t.BOOL: BOOL, t.INT: INT64, t.FLOAT: FLOAT}
+_PLAIN = {t.BOOL: BOOL, t.INT: INT64, t.FLOAT: FLOAT, t.DOUBLE: TensorProto.DOUBLE}
 
 
 class ShapeChangeError(UnsupportedError):
@@ -66,7 +67,7 @@ def dtype_of(element: int) -> DType:
     if name.startswith(("int", "uint")):
         return t.INT
     if "float" in name or name == "double":
-        return t.FLOAT
+        return t.DOUBLE if name == "double" else t.FLOAT
     raise UnsupportedError(f"tensors of type {name} are not compiled; cut the graph with outputs= or pin=")
 
 
@@ -81,8 +82,8 @@ def is_narrow(element: int) -> bool:
 
 def port_dtype(element: int) -> np.dtype[Any]:
     """The NumPy type that callers see."""
-    if dtype_of(element) == t.FLOAT:
-        return np.dtype(np.float32)
+    if dtype_of(element).is_float:
+        return dtype_of(element).numpy
     if is_narrow(element):
         raise UnsupportedError(f"an input or output of type {name_of(element)} has no NumPy type; cast it")
     return np.dtype(name_of(element))
@@ -100,10 +101,12 @@ def limits(element: int) -> tuple[int, int]:
 
 def wrapped(x: Tensor, element: int) -> Typed:
     """`x` as `element`. Integers that do not fit wrap round."""
-    if dtype_of(element) != t.INT or bits_of(element) == 64:
+    if dtype_of(element) != t.INT:
         return Typed(x, element)
-    (low, high), x = limits(element), t.cast(x, t.INT)
-    return Typed(((x - low) & (high - low)) + low if low else x & high, element)
+    if not is_narrow(element):
+        return Typed(casts.cast(x, name_of(element)), element)
+    low, high = limits(element)
+    return Typed(((t.cast(x, t.INT) - low) & (high - low)) + low, element)
 
 
 def like(x: Tensor, operands: Sequence[object] = ()) -> Typed:

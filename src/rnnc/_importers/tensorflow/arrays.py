@@ -14,9 +14,10 @@ from rnnc._ir.types import Array, DType
 
 Element = NewType("Element", str)  # TensorFlow's name for a type, such as "int32", "half" or "string"
 
-BOOL, FLOAT, INT32, INT64 = map(Element, ("bool", "float", "int32", "int64"))
+BOOL, FLOAT, DOUBLE, INT32, INT64 = map(Element, ("bool", "float", "double", "int32", "int64"))
 
 _FLOATS = {"float": "<f4", "double": "<f8", "half": "<f2", "bfloat16": "<u2"}
+COMPLEX = {"complex64": "<c8", "complex128": "<c16"}
 _INTEGERS = {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _MOST_ELEMENTS = 1 << 32
 
@@ -38,7 +39,7 @@ def port_dtype(element: Element) -> np.dtype[Any]:
             f"tensors of type {element} are not compiled; name a later tensor in shapes= to make that the "
             "input, or an earlier one in outputs="
         )
-    return np.dtype(np.float32 if element in _FLOATS else element)
+    return np.dtype(np.float32 if element in _FLOATS and element != DOUBLE else element)
 
 
 def shape_of(proto: Any) -> tuple[int | None, ...] | None:
@@ -47,8 +48,8 @@ def shape_of(proto: Any) -> tuple[int | None, ...] | None:
 
 def from_bytes(data: bytes, element: Element) -> Array:
     """A flat array, in the type that a graph holds."""
-    if element == "complex64":
-        return np.frombuffer(data, "<c8")
+    if element in COMPLEX:
+        return np.frombuffer(data, COMPLEX[element])
     dtype = DType.of(port_dtype(element)).numpy
     stored = np.frombuffer(data, _FLOATS.get(element, element))
     if element == "bfloat16":
@@ -94,6 +95,8 @@ class Stored:
             return np.array([text.decode(errors="replace") for text in self.proto.string_val], object)
         if element == "complex64":
             return np.array(self.proto.scomplex_val, np.float32).view(np.complex64)
+        if element == "complex128":
+            return np.array(self.proto.dcomplex_val, np.float64).view(np.complex128)
         if element in ("half", "bfloat16"):
             return from_bytes(np.array(self.proto.half_val, np.int64).astype("<u2").tobytes(), element)
         dtype = DType.of(port_dtype(element)).numpy

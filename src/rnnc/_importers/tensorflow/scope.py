@@ -67,9 +67,8 @@ class Scope:
         if converter.moves_elements and isinstance(x := inputs[0], Complex):
             return Complex(*(self._apply(call, [values.like(y), *inputs[1:]]) for y in (x.real, x.imaginary)))
         given = inputs if converter.takes_handles else _tensors(inputs)
-        return converter(
-            [call, *given] if "call" in converter.signature.parameters else given, node.attributes
-        )
+        arguments = [call, *given] if "call" in converter.signature.parameters else given
+        return converter(arguments, {**converter.float32_defaults, **node.attributes})
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ import numpy as np
 
 from rnnc import _trace as t
 from rnnc._errors import UnsupportedError
-from rnnc._importers import sizes
-from rnnc._importers.tensorflow.arrays import BOOL, FLOAT, INT32, Element, port_dtype
+from rnnc._importers import casts, sizes
+from rnnc._importers.tensorflow.arrays import BOOL, DOUBLE, FLOAT, INT32, Element, port_dtype
 from rnnc._ir.dims import Dim
 from rnnc._ir.types import Array, DType
 from rnnc._trace import Operand, Tensor
 from rnnc._trace.tensor import unstretched
 
-_PLAIN = {t.BOOL: BOOL, t.INT: INT32, t.FLOAT: FLOAT}
+_PLAIN = {t.BOOL: BOOL, t.INT: INT32, t.FLOAT: FLOAT, t.DOUBLE: DOUBLE}
 
 
 class Typed(Tensor):
@@ -52,6 +52,7 @@ class Noise(Handle):
     """Random numbers from `low` up to, but short of, `high`. Dropout that keeps everything cancels them."""
 
     shape: Sequence[Dim]
+    element: Element
     low: float = 0
     high: float = 1
     refusal = "random; if this is dropout, turn it off with pin=, or save the model for inference"
@@ -88,16 +89,12 @@ def like(x: Operand, operands: Sequence[object] = ()) -> Typed:
 
 
 def element_for(dtype: np.dtype[Any]) -> Element:
-    return FLOAT if dtype.kind == "f" else Element(dtype.name)
+    return _PLAIN[DType.of(dtype)] if dtype.kind == "f" else Element(dtype.name)
 
 
 def wrapped(x: Tensor, element: Element) -> Typed:
     """`x` as `element`. Integers that do not fit wrap round."""
-    dtype = port_dtype(element)
-    if dtype.kind not in "iu" or dtype.itemsize == 8:
-        return Typed(x, element)
-    low, high, x = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max), t.cast(x, t.INT)
-    return Typed(((x - low) & (high - low)) + low if low else x & high, element)
+    return Typed(casts.cast(x, element) if port_dtype(element).kind in "iu" else x, element)
 
 
 def is_all(x: Tensor, size: Dim) -> bool:

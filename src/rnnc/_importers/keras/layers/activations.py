@@ -1,5 +1,6 @@
 """Activations, by name and as layers."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +14,8 @@ from rnnc._importers.layers import selu
 from rnnc._library import activations as library
 from rnnc._trace import Tensor
 
-MASKED_SCORE = -1e9  # in float32, adding this to a score gives the same as replacing the score
+MASKED_SCORE = -1e9
+_SPACING = 64  # of float32 values near that score
 
 # Those that the library's recurrent layers take, and so can be exported as such.
 _NAMED: dict[str, library.Activation] = {
@@ -28,6 +30,12 @@ _NAMED: dict[str, library.Activation] = {
     "hard_sigmoid": ("hard_sigmoid", 1 / 6, 0.5),
 }
 
+
+def exact_gelu(x: Tensor) -> Tensor:
+    """As TensorFlow has it, with erfc, which keeps the digits of the left tail."""
+    return 0.5 * x * t.erfc(x * -math.sqrt(0.5))
+
+
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     **{name: partial(library.activate, activation) for name, activation in _NAMED.items()},
     **dict.fromkeys(["softmax", "softmax_v2"], library.softmax),
@@ -36,7 +44,7 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     **dict.fromkeys(["hard_silu", "hard_swish"], lambda x: x * library.hard_sigmoid(x, 1 / 6)),
     "celu": library.elu,
     "exponential": t.exp,
-    "gelu": library.gelu,
+    "gelu": exact_gelu,
     "glu": lambda x: t.split(x, 2)[0] * t.sigmoid(t.split(x, 2)[1]),
     "hard_shrink": lambda x: t.where(abs(x) > 0.5, x, 0),
     "hard_tanh": lambda x: t.clip(x, -1, 1),
@@ -44,7 +52,7 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "mish": lambda x: x * t.tanh(library.softplus(x)),
     "relu6": lambda x: t.clip(x, 0, 6),
     "selu": selu,
-    "soft_shrink": lambda x: x - t.clip(x, -0.5, 0.5),
+    "soft_shrink": lambda x: t.where(abs(x) > 0.5, x - t.clip(x, -0.5, 0.5), 0),
     "squareplus": lambda x: (x + t.sqrt(x * x + 4)) / 2,
     "tanh_shrink": lambda x: x - t.tanh(x),
 }
@@ -103,9 +111,21 @@ def _name(spec: Any) -> str:
     return "linear" if spec is None else str(spec).rpartition(">")[2]
 
 
-def masked_softmax(x: Tensor, axes: Sequence[int], mask: Tensor | None, zeroes: bool) -> Tensor:
-    """A row with nothing valid is uniform, unless the version of Keras `zeroes` masked places."""
-    x = x if mask is None else t.where(mask, x, MASKED_SCORE)
+def masked_softmax(
+    x: Tensor, axes: Sequence[int], mask: Tensor | None, zeroes: bool, adds: bool = True
+) -> Tensor:
+    """Versions of Keras differ in a row with nothing valid.
+
+    One `zeroes` it. One `adds` a low score to its own scores, of which float32 then keeps little. One puts
+    the low score in their place.
+    """
+    if mask is not None:
+        mask = t.expand_dims(mask, *range(x.ndim - mask.ndim))
+        low: t.Operand = MASKED_SCORE
+        if adds and not zeroes:
+            kept = x if x.dtype == t.DOUBLE else t.round(x / _SPACING) * _SPACING
+            low = t.where(t.max(mask, axes, keepdims=True), 0, kept) + MASKED_SCORE
+        x = t.where(mask, x, low)
     if len(axes) == 1:
         y = library.softmax(x, axes[0])
     else:

@@ -103,7 +103,9 @@ def _multi_head_attention(
     mask = _all_of([t.expand_dims(mask, 1) if mask.ndim == 3 else mask for mask in masks])
     # Without dropout or scores Keras 3 takes a fused path, which zeroes nothing.
     zeroes = version.since(3, 10) and bool(dropout or return_attention_scores)
-    shares = masked_softmax(scores, [-1], mask, zeroes)
+    is_fused = version.since(3, 7) and not (dropout or return_attention_scores)
+    adds = not (is_fused or site.layer.config.get("softmax_robust_masking"))
+    shares = masked_softmax(scores, [-1], mask, zeroes, adds)
     heads = t.transpose(shares @ t.transpose(v, [0, 2, 1, 3]), [0, 2, 1, 3])
     if use_gate:
         heads = heads * t.sigmoid(_projected(site, "gate", query))

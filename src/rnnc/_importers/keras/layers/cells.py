@@ -16,6 +16,7 @@ from rnnc._importers.keras.layers.spatial import channels_first, convolved, rest
 from rnnc._importers.keras.model import flatten
 from rnnc._importers.keras.registry import Site
 from rnnc._ir.dims import Dim
+from rnnc._ir.types import DType
 from rnnc._library import recurrent
 from rnnc._trace import Tensor
 
@@ -24,15 +25,15 @@ Step: TypeAlias = Callable[..., tuple[Tensor, Sequence[Tensor]]]  # (x, *states)
 
 @dataclass(frozen=True)
 class Sweep:
-    """`start` gives the initial states, from the shapes that the cell needs."""
+    """`start` gives the initial states, from the shapes and the type that the cell needs."""
 
     x: Tensor
     mask: Tensor | None
     reverse: bool
-    start: Callable[[Sequence[Sequence[Dim]]], list[Tensor]]
+    start: Callable[[Sequence[Sequence[Dim]], DType], list[Tensor]]
 
     def states(self, *widths: Dim) -> list[Tensor]:
-        return self.start([[self.x.shape[1], width] for width in widths])
+        return self.start([[self.x.shape[1], width] for width in widths], self.x.dtype)
 
     def through(self, step: Step, states: Sequence[Tensor], x: Tensor | None = None) -> list[Tensor]:
         """The outputs, which are zero where masked, and then the last states."""
@@ -174,8 +175,9 @@ def _conv_lstm(site: Site, sweep: Sweep) -> list[Tensor]:
         h, states = _lstm_gates(site, given(x) + convolved(h, hidden, None, 1, "same", 1), c)
         return restored(h, layout), states
 
-    shape = restored(given(t.zeros(sweep.x.shape[1:]))[:, :filters], layout).shape
-    y, *last = sweep.through(step, [channels_first(state, layout) for state in sweep.start([shape, shape])])
+    shape = restored(given(t.zeros(sweep.x.shape[1:], sweep.x.dtype))[:, :filters], layout).shape
+    states = sweep.start([shape, shape], sweep.x.dtype)
+    y, *last = sweep.through(step, [channels_first(state, layout) for state in states])
     return [y, *(restored(state, layout) for state in last)]
 
 

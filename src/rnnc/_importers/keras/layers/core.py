@@ -37,7 +37,7 @@ def _dense(site: Site, x: Tensor, *, units: int, activation: Any = None, use_bia
 def _einsum_dense(
     site: Site, x: Tensor, *, equation: str, output_shape: Any, bias_axes: str | None, activation: Any = None
 ) -> Tensor:
-    y = einsum(equation, t.cast(x, t.FLOAT), site.weights["kernel"])
+    y = einsum(equation, site.floats(x), site.weights["kernel"])
     if bias_axes:
         bias = site.weights["bias"]
         if equation.endswith("..."):  # the bias stops at the last named axis
@@ -59,15 +59,15 @@ def _embedding(
 
 @converts("Masking")
 def _masking(site: Site, x: Tensor, *, mask_value: Any) -> Masked:
-    x = t.cast(x, t.FLOAT)
-    mask = t.max(x != np.asarray(mask_value, np.float32), -1)
+    x = site.floats(x)
+    mask = t.max(x != np.asarray(mask_value, float), -1)
     return Masked(t.where(t.expand_dims(mask, -1), x, 0), mask)
 
 
 @converts("CategoryEncoding")
 def _category_encoding(site: Site, ids: Tensor, *, num_tokens: int, output_mode: str) -> Tensor:
     ids = t.checked_positions(t.cast(ids, t.INT), num_tokens, wrap=False, what="id")
-    hot = t.cast(t.expand_dims(ids, -1) == t.arange(num_tokens), t.FLOAT)
+    hot = site.floats(t.expand_dims(ids, -1) == t.arange(num_tokens))
     if output_mode == "one_hot":
         return t.squeeze(hot, -2) if ids.shape[-1] == 1 and ids.ndim > 1 else hot
     if output_mode not in ("multi_hot", "count") or ids.ndim != 2:

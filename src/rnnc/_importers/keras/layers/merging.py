@@ -20,10 +20,12 @@ _FUNCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def _operands(inputs: Any) -> list[Tensor]:
+def _operands(site: Site, inputs: Any) -> list[Tensor]:
     if not isinstance(inputs, list | tuple):
         inputs = [inputs]  # Keras 2 files do not tell a list of one from a tensor
-    return [t.as_tensor(x, t.FLOAT) if not isinstance(x, Tensor) else x for x in inputs]
+    return [
+        t.as_tensor(x, site.layer.float_type or t.FLOAT) if not isinstance(x, Tensor) else x for x in inputs
+    ]
 
 
 def _masks(site: Site, count: int) -> list[Any]:
@@ -33,7 +35,7 @@ def _masks(site: Site, count: int) -> list[Any]:
 
 @converts(*_FUNCTIONS)
 def _elementwise(site: Site, inputs: Any) -> Masked:
-    kind, given = site.layer.kind, _operands(inputs)
+    kind, given = site.layer.kind, _operands(site, inputs)
     masks, rank = _masks(site, len(given)), max(x.ndim for x in given)
     present = [mask for mask in masks if mask is not None]
     # An input with fewer axes gains them after the batch axis, and is then a new tensor with no mask.
@@ -69,7 +71,7 @@ def _extreme_of_valid(
 
 @converts("Concatenate")
 def _concatenate(site: Site, inputs: Any, *, axis: int) -> Masked:
-    parts = _operands(inputs)
+    parts = _operands(site, inputs)
     y, masks = t.concatenate(parts, axis), _masks(site, len(parts))
     if all(mask is None for mask in masks):
         return Masked(y, None)
@@ -87,7 +89,7 @@ def _concatenate(site: Site, inputs: Any, *, axis: int) -> Masked:
 
 @converts("Dot")
 def _dot(site: Site, inputs: Any, *, axes: int | list[int], normalize: bool = False) -> Tensor:
-    a, b = _operands(inputs)
+    a, b = _operands(site, inputs)
     first, second = (axes, axes) if isinstance(axes, int) else axes
     a, b = t.moveaxis(a, first, -1), t.moveaxis(b, second, 1)
     if normalize:

@@ -8,6 +8,7 @@ import numpy as np
 from rnnc import _trace as t
 from rnnc._errors import UnsupportedError
 from rnnc._importers.keras.registry import ALWAYS, Site, converts
+from rnnc._ir.types import Array
 from rnnc._library import norms
 from rnnc._trace import Tensor
 
@@ -50,7 +51,7 @@ def _layer_norm_weights(config: Mapping[str, Any]) -> list[str]:
 def _layer_norm(
     site: Site, x: Tensor, *, axis: Any, epsilon: float, center: bool, scale: bool, rms_scaling: bool = False
 ) -> Tensor:
-    x, axes = t.cast(x, t.FLOAT), t.axes_of(axis, x.ndim)
+    x, axes = site.floats(x), t.axes_of(axis, x.ndim)
     gamma, beta = _parameters(site, x, axes, "gamma", "beta")
     if rms_scaling:  # despite its name, it divides by the standard deviation
         centred = x - t.mean(x, axes, keepdims=True)
@@ -84,6 +85,11 @@ def _unit_norm(site: Site, x: Tensor, *, axis: Any) -> Tensor:
     return unit_length(x, axis, 1e-24 if site.version.since(3) else 1e-12)
 
 
+def _constant(value: Any) -> Array:
+    """Keras takes Python's floats through float32, whatever the layer's policy."""
+    return np.asarray(value, None if hasattr(value, "dtype") else np.float32)
+
+
 def _adapted(config: Mapping[str, Any]) -> list[str]:
     return ["mean", "variance", "count"] if config.get("mean") is None else []
 
@@ -92,11 +98,16 @@ def _adapted(config: Mapping[str, Any]) -> list[str]:
 def _normalization(
     site: Site, x: Tensor, *, axis: Any, mean: Any = None, variance: Any = None, invert: bool = False
 ) -> Tensor:
+    x = site.floats(x)
     axes = t.axes_of(axis or (), x.ndim) if axis != 0 else (0,)
     if mean is None:
         centre, spread = _parameters(site, x, axes, "mean", "variance")
     else:
-        given = [t.as_tensor(np.asarray(value, np.float32)) for value in (mean, variance)]
+        # A config has lists, even where the layer was given arrays, which Keras does not round.
+        is_exact = isinstance(
+            getattr(site.layer.source, "input_mean", 0), np.ndarray
+        ) or not site.version.since(3)
+        given = [t.as_tensor(value if is_exact else _constant(value), x.dtype) for value in (mean, variance)]
         centre, spread = (value if value.type.size == 1 else _along(value, x, axes) for value in given)
     deviation = t.maximum(t.sqrt(spread), _EPSILON)
     return centre + x * deviation if invert else (x - centre) / deviation
@@ -104,4 +115,4 @@ def _normalization(
 
 @converts("Rescaling", keeps_mask=(3,))
 def _rescaling(site: Site, x: Tensor, *, scale: Any, offset: Any = 0.0) -> Tensor:
-    return x * np.asarray(scale, np.float32) + np.asarray(offset, np.float32)
+    return site.floats(x) * _constant(scale) + _constant(offset)

@@ -6,6 +6,7 @@ rather than a tensor, so that it can shape other tensors.
 
 import inspect
 import operator
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
@@ -14,11 +15,13 @@ import numpy as np
 
 from rnnc import _trace as t
 from rnnc._errors import UnsupportedError
+from rnnc._importers import casts
 from rnnc._importers.gradients import detached
-from rnnc._importers.keras.layers.activations import FUNCTIONS, rectified
+from rnnc._importers.keras.integers import Widths
+from rnnc._importers.keras.layers.activations import FUNCTIONS, exact_gelu, rectified
 from rnnc._importers.keras.layers.norms import unit_length
-from rnnc._importers.keras.model import Layer, flatten, mapped
-from rnnc._importers.layers import repeat, swap_axes
+from rnnc._importers.keras.model import Layer, Version, flatten, mapped
+from rnnc._importers.layers import floored_quotient, repeat, swap_axes, typed_mean, without_nan
 from rnnc._importers.operators import result_count
 from rnnc._ir.dims import Expr
 from rnnc._library import activations, indexing
@@ -36,7 +39,9 @@ _SYNONYMS = {
 }  # fmt: skip
 
 
-def apply_operation(layer: Layer, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def apply_operation(
+    layer: Layer, args: Sequence[Any], kwargs: Mapping[str, Any], version: Version, widths: Widths
+) -> Any:
     if layer.kind == "TensorFlowOpLayer":
         name, args, kwargs = _from_node(layer, flatten(args))
     else:
@@ -54,10 +59,32 @@ def apply_operation(layer: Layer, args: Sequence[Any], kwargs: Mapping[str, Any]
         if key in parameters or not (key in ("name", "out_type") or value is None or value is False)
     }
     try:
-        inspect.signature(function).bind(*args, **named)
+        bound = inspect.signature(function).bind(*args, **named)
     except TypeError as error:
         raise UnsupportedError(f"its arguments are not followed ({error}); register a converter") from None
-    return function(*args, **named)
+    operands = flatten(list(bound.arguments.values()))
+    if not version.since(3):
+        function = _IN_TENSORFLOW.get(name, function)
+    if _needs_doubles(name, operands, version, widths):
+        args, named = mapped(lambda x: t.cast(x, t.DOUBLE) if isinstance(x, Tensor) else x, [args, named])
+    result = fresh(function(*args, **named))
+    if bound.arguments.get("dtype") is not None:
+        return widths.declare(result, _type_name(bound.arguments["dtype"]))
+    return mapped(lambda y: widths.result(y, name, operands), result)
+
+
+def _needs_doubles(name: str, operands: Sequence[Any], version: Version, widths: Widths) -> bool:
+    """Whether Keras computes in float64 with these integers, which float32 would round."""
+    if name == "divide" or (name == "mean" and version.since(3)):
+        return widths.divide_in_double(operands)
+    has_doubles = any(isinstance(x, np.ndarray | np.generic) and x.dtype == np.float64 for x in operands)
+    has_integers = {x.dtype for x in operands if isinstance(x, Tensor)} == {t.INT}
+    return has_doubles and has_integers and version.since(3)
+
+
+def fresh(result: Any) -> Any:
+    """The same values as new objects, which have no mask."""
+    return mapped(lambda y: Tensor(y.value) if isinstance(y, Tensor) else y, result)
 
 
 def operation_objection(layer: Layer) -> str | None:
@@ -109,7 +136,13 @@ def _from_node(layer: Layer, tensors: list[Any]) -> tuple[str, list[Any], dict[s
 
 def _tensor(x: Any) -> Tensor:
     is_mixed = isinstance(x, list | tuple) and any(isinstance(item, Tensor | Expr) for item in flatten(x))
-    return t.stack([_tensor(item) for item in x]) if is_mixed else t.as_tensor(x)
+    return t.stack(_tensors(*x)) if is_mixed else t.as_tensor(x)
+
+
+def _tensors(*operands: Any) -> list[Tensor]:
+    """In one type. Numbers keep all their digits beside a float64 tensor."""
+    is_plain = [not any(isinstance(item, Tensor | Expr) for item in flatten(x)) for x in operands]
+    return t.promote(*(x if plain else _tensor(x) for x, plain in zip(operands, is_plain)))
 
 
 def _plain(value: Any) -> Any:
@@ -131,7 +164,7 @@ def _binary(function: Callable[[Any, Any], Any], keeps_sizes: bool = False) -> C
     def call(x: Any, y: Any) -> Any:
         if keeps_sizes and isinstance(x, int | Expr) and isinstance(y, int | Expr):
             return function(x, y)
-        return function(_tensor(x), _tensor(y))
+        return function(*_tensors(x, y))
 
     return call
 
@@ -179,13 +212,13 @@ def _is_sizes(items: Any) -> bool:
 def _stack(x: Any, axis: int = 0) -> Any:
     if all(isinstance(item, int | Expr) for item in x):
         return tuple(x)
-    return t.stack([_tensor(item) for item in x], axis)
+    return t.stack(_tensors(*x), axis)
 
 
 def _concatenate(x: Any, axis: int = 0) -> Any:
     if _is_sizes(x) and all(_is_sizes(item) and len(item) == len(flatten(item)) for item in x):
         return tuple(flatten(x))
-    return t.concatenate([_tensor(item) for item in x], _plain(axis))
+    return t.concatenate(_tensors(*x), _plain(axis))
 
 
 def _squeeze(x: Tensor, axis: Any = None) -> Tensor:
@@ -221,7 +254,7 @@ def _matmul(
     adj_x: bool = False,
     adj_y: bool = False,
 ) -> Tensor:
-    x, y = _tensor(x), _tensor(y)
+    x, y = _tensors(x, y)
     x = t.moveaxis(x, -1, -2) if transpose_a or adj_x else x
     return x @ (t.moveaxis(y, -1, -2) if transpose_b or adj_y else y)
 
@@ -229,14 +262,19 @@ def _matmul(
 def _einsum(*operands: Any, subscripts: str | None = None, equation: str | None = None) -> Tensor:
     items = list(operands)
     text = subscripts or equation or items.pop(0)
-    return einsum(text, *map(_tensor, items))
+    return einsum(text, *_tensors(*items))
+
+
+def _type_name(dtype: Any) -> str:
+    name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
+    name = {"half": "float16", "float": "float32", "double": "float64"}.get(name, name)
+    if not re.fullmatch(r"bool|bfloat16|float(16|32|64)|u?int(8|16|32|64)", name):
+        raise UnsupportedError(f"a cast to {name} is not supported; use a wider float, an integer or bool")
+    return name
 
 
 def _cast(x: Any, dtype: Any) -> Tensor:
-    name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
-    if name not in ("float", "float32", "double", "float64", "int32", "int64", "bool"):
-        raise UnsupportedError(f"a cast to {name} would round or wrap; use float32, int32, int64 or bool")
-    return _tensor(x).astype("float32" if name in ("float", "double") else name)
+    return casts.cast(_tensor(x), _type_name(dtype))
 
 
 def _filled(value: int) -> Callable[..., Tensor]:
@@ -302,7 +340,9 @@ _TABLE: dict[str, Callable[..., Any]] = {
     "all": _reduction(lambda x, *rest: t.min(t.cast(x, t.BOOL), *rest)),
     "var": _reduction(_variance),
     "std": _reduction(lambda *arguments: t.sqrt(_variance(*arguments))),
-    "argmax": lambda x, axis, keepdims=False, output_type=None: indexing.argmax(x, _plain(axis), keepdims),
+    "argmax": lambda x, axis, keepdims=False, output_type=None: indexing.argmax(
+        without_nan(x, -np.inf), _plain(axis), keepdims
+    ),
     "cumsum": lambda x, axis, exclusive=False, reverse=False: indexing.cumsum(
         x, _plain(axis), exclusive=exclusive, reverse=reverse
     ),
@@ -311,10 +351,10 @@ _TABLE: dict[str, Callable[..., Any]] = {
     "elu": lambda x, alpha=1.0: activations.elu(x, alpha),
     "softmax": _along_last(activations.softmax),
     "logsoftmax": _along_last(activations.log_softmax),
-    "gelu": lambda x, approximate=False: activations.gelu(x, approximate),
+    "gelu": lambda x, approximate=False: activations.gelu(x, True) if approximate else exact_gelu(x),
     "l2normalize": lambda x, axis=None, epsilon=1e-12: unit_length(x, _plain(axis), epsilon),
     "clip": lambda x, low, high: t.clip(x, low, high),
-    "where": lambda condition, x, y: t.where(_tensor(condition), _tensor(x), _tensor(y)),
+    "where": lambda condition, x, y: t.where(_tensor(condition), *_tensors(x, y)),
     "cast": _cast,
     "matmul": _matmul,
     "einsum": _einsum,
@@ -339,6 +379,11 @@ _TABLE: dict[str, Callable[..., Any]] = {
     "zeroslike": _filled(0),
     "oneslike": _filled(1),
     "onehot": _one_hot,
+}
+# Where TensorFlow's functions differ from those of keras.ops.
+_IN_TENSORFLOW: dict[str, Callable[..., Any]] = {
+    "mean": _reduction(typed_mean),
+    "floordivide": _binary(floored_quotient, keeps_sizes=True),
 }
 _ALIASES = {
     **{f"reduce{name}": name for name in ("sum", "mean", "max", "min", "prod", "any", "all", "std")},

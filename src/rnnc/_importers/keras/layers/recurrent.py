@@ -11,6 +11,7 @@ from rnnc._importers.keras.layers.cells import Sweep, run_cell, where_rows
 from rnnc._importers.keras.model import Layer, flatten
 from rnnc._importers.keras.registry import LAYERS, Masked, Site, converts
 from rnnc._ir.dims import Dim
+from rnnc._ir.types import DType
 from rnnc._trace import Tensor
 
 _WEIGHTS = {"kernel": None, "recurrent_kernel": None, "bias": "use_bias"}
@@ -103,7 +104,7 @@ def _separated(inputs: Any, initial_state: Any, constants: Any) -> tuple[Tensor,
     x, *states = flatten(inputs)
     if not states and initial_state is not None:
         states = flatten(initial_state)
-    return t.cast(x, t.FLOAT), [t.as_tensor(state, t.FLOAT) for state in states]
+    return x, states
 
 
 def _is_time_major(layer: Layer) -> bool:
@@ -124,7 +125,7 @@ class _Start:
         self.site, self.given, self.stem = site, given, stem
         self.taken: list[Tensor] = []
 
-    def __call__(self, shapes: Sequence[Sequence[Dim]]) -> list[Tensor]:
+    def __call__(self, shapes: Sequence[Sequence[Dim]], dtype: DType) -> list[Tensor]:
         for shape in shapes:
             number = len(self.taken)
             if self.given and number >= len(self.given):
@@ -133,7 +134,8 @@ class _Start:
                 )
             state = self.given[number] if self.given else self.site.evaluator.states.get(self.name(number))
             reason = "a state has a row per sequence"
-            self.taken.append(t.zeros(shape) if state is None else t.with_shape(state, shape, reason))
+            state = t.zeros(shape, dtype) if state is None else t.as_tensor(state, dtype)
+            self.taken.append(t.with_shape(state, shape, reason))
         return self.taken[-len(shapes) :]
 
     def name(self, number: int) -> str:
@@ -144,7 +146,8 @@ def _stacked(site: Site, cell: Layer, sweep: Sweep) -> tuple[Tensor, list[list[T
     """No cell of a stack reads a later one, so each can run over all the steps before the next."""
     states = []
     for part in cell.parts if cell.kind == "StackedRNNCells" else [cell]:
-        y, *last = run_cell(replace(site, layer=part), sweep)
+        x = t.cast(sweep.x, part.float_type or t.floating(sweep.x).dtype)
+        y, *last = run_cell(replace(site, layer=part), replace(sweep, x=x))
         sweep = replace(sweep, x=y)
         states.append(last)
     return sweep.x, states
@@ -180,7 +183,7 @@ def _run(site: Site, x: Tensor, given: list[Tensor], zeroes: bool, suffix: str =
         return _Pass(y, by_cell[-1][0] if is_state else y[0 if reverse else -1], states)
 
     # A masked step repeats the output before it. Up to 2.2.4 that starts as the state, and later as zero.
-    first = start.taken[0] if is_early else t.zeros(y.shape[1:])
+    first = start.taken[0] if is_early else t.zeros(y.shape[1:], y.dtype)
 
     def hold(held: list[Tensor], items: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         output = where_rows(items[1], items[0], held[0])

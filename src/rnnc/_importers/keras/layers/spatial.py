@@ -23,7 +23,7 @@ def _ranks(*patterns: str) -> list[str]:
 def channels_first(x: Tensor, data_format: str | None) -> Tensor:
     if data_format not in (None, "channels_first", "channels_last"):
         raise FormatError(f"its data_format is {data_format!r}; use channels_first or channels_last")
-    x = t.cast(x, t.FLOAT)
+    x = t.floating(x)
     return x if data_format == "channels_first" else t.moveaxis(x, -1, 1)
 
 
@@ -145,7 +145,7 @@ def _global_pooling(
     if site.mask is None or site.layer.kind != "GlobalAveragePooling1D":
         return t.mean(x, axes, keepdims)
     live = t.expand_dims(site.mask, 1 if is_first else 2)
-    return t.sum(t.where(live, x, 0), axes, keepdims) / t.sum(t.cast(live, t.FLOAT), axes, keepdims)
+    return t.sum(t.where(live, x, 0), axes, keepdims) / t.sum(live, axes, keepdims)
 
 
 def _padded(x: Tensor, amounts: Any, sign: int, data_format: str | None) -> Tensor:

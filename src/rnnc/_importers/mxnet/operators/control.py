@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rnnc import _trace as t
+from rnnc._importers.mxnet.elements import like
 from rnnc._importers.mxnet.registry import listed, operator
 from rnnc._importers.mxnet.walker import Body
 from rnnc._trace import Tensor
@@ -16,15 +17,17 @@ def foreach(
     """The inputs are sequences, states and the rest; each list gives their places among the body's inputs."""
     sequences, states = len(listed(in_data_locs)), len(listed(in_state_locs))
     places = [*listed(in_data_locs), *listed(in_state_locs), *listed(remain_locs)]
+    results: list[Tensor] = []
 
     def step(old: list[Tensor], items: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         items = [x if x.ndim else t.reshape(x, [1]) for x in items]  # MXNet has no scalars
-        placed = dict(zip(places, [*items, *old, *inputs[sequences + states :]], strict=True))
-        results = body([placed[place] for place in range(len(places))])
+        arguments = map(like, [*items, *old, *inputs[sequences + states :]], inputs)
+        placed = dict(zip(places, arguments, strict=True))
+        results[:] = body([placed[place] for place in range(len(places))])
         return results[num_out_data:], results[:num_out_data]
 
     final, stacked = t.scan(step, inputs[sequences : sequences + states], inputs[:sequences])
-    return [*stacked, *final]
+    return list(map(like, [*stacked, *final], results))
 
 
 def _chosen(inputs: Sequence[Tensor], places: Any) -> list[Tensor]:
@@ -41,11 +44,18 @@ def cond(
     then_input_locs: Any,
     else_input_locs: Any,
 ) -> list[Tensor]:
-    return t.cond(
+    computed: list[Tensor] = []
+
+    def branch(body: Body, places: Any) -> list[Tensor]:
+        computed[:] = body(_chosen(inputs, places))
+        return list(computed)
+
+    results = t.cond(
         test(_chosen(inputs, cond_input_locs))[0],
-        lambda: then(_chosen(inputs, then_input_locs)),
-        lambda: otherwise(_chosen(inputs, else_input_locs)),
+        lambda: branch(then, then_input_locs),
+        lambda: branch(otherwise, else_input_locs),
     )
+    return list(map(like, results, computed))
 
 
 @operator("_while_loop", ignores="num_outputs")
@@ -61,13 +71,13 @@ def while_loop(
 ) -> list[Tensor]:
     """Outputs have `max_iterations` rows. Those after the last step, which MXNet leaves unset, are zero."""
     carried = [listed(func_input_locs)[place] for place in listed(func_var_locs)]
+    computed: list[Tensor] = []
 
     def step(old: list[Tensor], items: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        current = [dict(zip(carried, old)).get(place, x) for place, x in enumerate(inputs)]
-        computed: list[Tensor] = []
+        current = [like(dict(zip(carried, old)).get(place, x), x) for place, x in enumerate(inputs)]
 
         def advance() -> list[Tensor]:
-            computed.extend(body(_chosen(current, func_input_locs)))
+            computed[:] = body(_chosen(current, func_input_locs))
             return computed
 
         def stay() -> list[Tensor]:
@@ -77,4 +87,4 @@ def while_loop(
         return results[num_out_data:], results[:num_out_data]
 
     final, stacked = t.scan(step, _chosen(inputs, tuple(carried)), length=max_iterations)
-    return [*stacked, *final]
+    return list(map(like, [*stacked, *final], computed))

@@ -9,9 +9,10 @@ from typing import Any
 from rnnc import _trace as t
 from rnnc._importers.gradients import detached
 from rnnc._importers.layers import selu
-from rnnc._importers.mxnet.registry import as_type, operator
+from rnnc._importers.mxnet.elements import wrapped_like
+from rnnc._importers.mxnet.registry import as_type, number_like, operator, single
 from rnnc._importers.operators import choice
-from rnnc._library import activations, trigonometry
+from rnnc._library import activations, special, trigonometry
 from rnnc._library.norms import per_channel
 from rnnc._trace import Tensor
 
@@ -19,7 +20,13 @@ Binary = Callable[[Tensor, Tensor], Tensor]
 
 
 def _cbrt(x: Tensor) -> Tensor:
-    return t.sign(x) * t.exp(t.log(abs(x)) / 3)
+    """Exact for cubes. A step of Newton's method makes up for the rounding of a third."""
+
+    def root(size: Tensor) -> Tensor:
+        y = t.power(size, 1 / 3)
+        return t.where((size > 0) & (size < math.inf), y + (size / (y * y) - y) / 3, size)
+
+    return special.copysign(t.in_double(root, abs(x)), x)
 
 
 def _round(x: Tensor) -> Tensor:
@@ -53,9 +60,9 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "fix trunc": t.trunc,
     "floor": t.floor,
     "log": t.log,
-    "log10": lambda x: t.log(x) / math.log(10),
+    "log10": special.log10,
     "log1p": t.log1p,
-    "log2": lambda x: t.log(x) / math.log(2),
+    "log2": special.log2,
     "logical_not": lambda x: x == 0,
     "negative": python.neg,
     "ones_like": lambda x: t.full(x.shape, 1, x.dtype),
@@ -67,7 +74,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "round": _round,
     "rsqrt": lambda x: 1 / t.sqrt(x),
     "sigmoid": t.sigmoid,
-    "sign": t.sign,
+    "sign": lambda x: t.where(x == x, t.sign(x), 0),
     "sin": t.sin,
     "sinh": trigonometry.sinh,
     "softsign": activations.softsign,
@@ -76,19 +83,19 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "tan": trigonometry.tan,
     "tanh": t.tanh,
     "zeros_like": lambda x: t.zeros(x.shape, x.dtype),
-    "_contrib_div_sqrt_dim": lambda x: x / t.sqrt(t.as_tensor(x.shape[-1], t.FLOAT)),
+    "_contrib_div_sqrt_dim": lambda x: x / t.sqrt(t.as_tensor(x.shape[-1], x.dtype)),
 }
 
 _BINARY: dict[str, Binary] = {
     "plus": python.add,
     "minus": python.sub,
     "mul": python.mul,
-    "div": lambda a, b: a / b if a.dtype == t.FLOAT else t.trunc_divide(a, b),
+    "div": lambda a, b: a / b if a.dtype.is_float else t.trunc_divide(a, b),
     "mod": lambda a, b: t.where(b == 0, 0, t.remainder(a, b)),
     "power": t.power,
     "maximum": t.maximum,
     "minimum": t.minimum,
-    "hypot": lambda a, b: t.sqrt(a * a + b * b),
+    "hypot": special.hypot,
     "equal": python.eq,
     "not_equal": python.ne,
     "greater": python.gt,
@@ -103,12 +110,12 @@ _ALSO_CALLED = {"plus": "add", "minus": "sub", "mul": "mul", "div": "div"}
 
 
 def _unary(function: Callable[[Tensor], Tensor], x: Tensor, /) -> Tensor:
-    return t.cast(function(x), x.dtype)
+    return wrapped_like(function(x), x)
 
 
 def _broadcasting(function: Binary, a: Tensor, b: Tensor, /) -> Tensor:
     a, b = t.promote(a, b)
-    return t.cast(function(a, b), a.dtype)
+    return wrapped_like(function(a, b), a)
 
 
 def _same_shape(function: Binary, a: Tensor, b: Tensor, /) -> Tensor:
@@ -116,7 +123,7 @@ def _same_shape(function: Binary, a: Tensor, b: Tensor, /) -> Tensor:
 
 
 def _with_scalar(function: Binary, x: Tensor, /, *, scalar: float = 1.0) -> Tensor:
-    return _broadcasting(function, x, t.as_tensor(float(scalar), x.dtype))
+    return _broadcasting(function, x, number_like(scalar, x))
 
 
 def _swapped(function: Binary) -> Binary:
@@ -156,7 +163,7 @@ def amp_multicast(*tensors: Tensor) -> list[Tensor]:
 
 @operator("clip")
 def clip(x: Tensor, *, a_min: float, a_max: float) -> Tensor:
-    return t.clip(x, t.as_tensor(float(a_min), x.dtype), t.as_tensor(float(a_max), x.dtype))
+    return t.clip(x, number_like(single(a_min), x), number_like(single(a_max), x))
 
 
 @operator("where")
@@ -169,7 +176,7 @@ def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 @operator("hard_sigmoid")
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return activations.hard_sigmoid(x, alpha, beta)
+    return activations.hard_sigmoid(x, single(alpha), single(beta))
 
 
 @operator("smooth_l1")
@@ -196,7 +203,7 @@ def leaky_relu(
 ) -> Tensor:
     match choice("act_type", act_type, "leaky", "elu", "gelu", "prelu", "rrelu", "selu"):
         case "elu":
-            return activations.elu(x, slope)
+            return activations.elu(x, single(slope))
         case "gelu":
             return activations.gelu(x)
         case "selu":
@@ -205,4 +212,4 @@ def leaky_relu(
             return activations.leaky_relu(x, per_channel(gamma, x) if gamma.ndim == 1 else gamma)
         case "rrelu":
             return activations.leaky_relu(x, (lower_bound + upper_bound) / 2)
-    return activations.leaky_relu(x, slope)
+    return activations.leaky_relu(x, single(slope))

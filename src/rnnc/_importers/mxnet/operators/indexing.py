@@ -1,7 +1,8 @@
 """Reading by position. Positions arrive as floats, and MXNet drops their fractions."""
 
 from rnnc import _trace as t
-from rnnc._importers.mxnet.registry import as_type, operator, whole
+from rnnc._importers.mxnet.elements import typed
+from rnnc._importers.mxnet.registry import as_type, number, operator, whole
 from rnnc._importers.operators import choice
 from rnnc._ir.dims import Dim
 from rnnc._library import indexing
@@ -57,7 +58,7 @@ def one_hot(
 ) -> Tensor:
     """An id out of range gives a row that is all off."""
     hits = t.expand_dims(whole(ids), -1) == t.arange(depth)
-    return as_type(t.where(hits, float(on_value), float(off_value)), dtype)
+    return typed(t.where(hits, number(on_value, dtype), number(off_value, dtype)), dtype)
 
 
 def _along(x: Tensor, axis: int | None) -> tuple[Tensor, int]:

@@ -7,12 +7,14 @@ from rnnc import _trace as t
 from rnnc._errors import UnsupportedError
 from rnnc._importers.layers import response_norm
 from rnnc._importers.mxnet.operators.shaping import flatten as flattened
-from rnnc._importers.mxnet.registry import as_type, operator, whole
+from rnnc._importers.mxnet.registry import as_type, operator, single, whole
 from rnnc._importers.operators import choice
 from rnnc._ir.graph import IllTypedError
 from rnnc._library import activations, norms
 from rnnc._ops.rules import replaced
 from rnnc._trace import Tensor
+
+_BATCH_NORM_EPSILON = single(1e-3)
 
 
 def checked_bias(bias: Tensor | None, no_bias: bool, width: int) -> Tensor | None:
@@ -59,7 +61,7 @@ def batch_norm(
     mean: Tensor,
     variance: Tensor,
     *,
-    eps: float = 1e-3,
+    eps: float = _BATCH_NORM_EPSILON,
     fix_gamma: bool = True,
     axis: int = 1,
     output_mean_var: bool = False,
@@ -84,13 +86,14 @@ def layer_norm(
     axis = t.axis_of(axis, x.ndim)
     x = t.with_shape(x, replaced(x.shape, axis, *gamma.shape), "there is a scale for each feature")
     scale, offset = (t.expand_dims(p, *range(1, x.ndim - axis)) for p in (gamma, beta))
-    return norms.layer_norm(x, [axis], scale, offset, eps)
+    return norms.layer_norm(x, [axis], scale, offset, single(eps))
 
 
 @operator("InstanceNorm")
 def instance_norm(x: Tensor, gamma: Tensor, beta: Tensor, *, eps: float = 1e-3) -> Tensor:
     x = t.with_shape(x, replaced(x.shape, 1, *gamma.shape), "there is a scale for each channel")
-    return norms.layer_norm(x, range(2, x.ndim), norms.per_channel(gamma, x), norms.per_channel(beta, x), eps)
+    scale, offset = norms.per_channel(gamma, x), norms.per_channel(beta, x)
+    return norms.layer_norm(x, range(2, x.ndim), scale, offset, single(eps))
 
 
 @operator("GroupNorm")
@@ -112,7 +115,7 @@ def group_norm(
 @operator("L2Normalization")
 def l2_normalization(x: Tensor, *, eps: float = 1e-10, mode: str = "instance") -> Tensor:
     axes = {"instance": range(1, x.ndim), "channel": range(1, 2), "spatial": range(2, x.ndim)}
-    return x / t.sqrt(t.sum(x * x, axes[choice("mode", mode, *axes)], keepdims=True) + eps)
+    return x / t.sqrt(t.sum(x * x, axes[choice("mode", mode, *axes)], keepdims=True) + single(eps))
 
 
 @operator("LRN")

@@ -5,16 +5,26 @@ from functools import partial
 from typing import Any
 
 from rnnc import _trace as t
+from rnnc._importers.mxnet.elements import wrapped_like
 from rnnc._importers.mxnet.registry import as_type, listed, operator
 from rnnc._importers.operators import choice
+from rnnc._ir import dims
 from rnnc._library import indexing
 from rnnc._trace import Tensor
 
 Reduction = Callable[[Tensor, Any, bool], Tensor]
 
+
+def _mean(x: Tensor, axes: Any, keepdims: bool) -> Tensor:
+    if x.dtype.is_float:
+        return t.mean(x, axes, keepdims)
+    total = wrapped_like(t.sum(x, axes, keepdims), x)
+    return t.trunc_divide(total, dims.product(x.shape[axis] for axis in axes))
+
+
 _REDUCTIONS: dict[str, Reduction] = {
     "sum sum_axis": t.sum,
-    "mean": t.mean,
+    "mean": _mean,
     "max max_axis": t.max,
     "min min_axis": t.min,
     "prod": partial(t.reduce, "mul"),
@@ -29,7 +39,7 @@ def _reduce(
     axes = t.axes_of(listed(axis) or None, x.ndim)
     if exclude and listed(axis):
         axes = tuple(a for a in range(x.ndim) if a not in axes)
-    y = t.cast(function(x, axes, keepdims), x.dtype)
+    y = wrapped_like(function(x, axes, keepdims), x)
     return y if y.ndim else t.reshape(y, [1])
 
 
@@ -40,7 +50,7 @@ def _position(
         y = t.reshape(function(t.reshape(x, [-1]), 0, False), [1] * (x.ndim if keepdims else 1))
     else:
         y = function(x, axis, keepdims or x.ndim == 1)
-    return t.cast(y, x.dtype)
+    return wrapped_like(y, x)
 
 
 for _names, _function in _REDUCTIONS.items():
@@ -58,8 +68,12 @@ def argmax_channel(x: Tensor) -> Tensor:
 def norm(
     x: Tensor, *, ord: int = 2, axis: Any = None, keepdims: bool = False, out_dtype: str | None = None
 ) -> Tensor:
-    total = _reduce(t.sum, abs(x) if choice("ord", ord, 1, 2) == 1 else x * x, axis=axis, keepdims=keepdims)
-    return as_type(total if ord == 1 else t.sqrt(total), out_dtype)
+    def length(x: Tensor) -> Tensor:
+        return t.sqrt(_reduce(t.sum, x * x, axis=axis, keepdims=keepdims))
+
+    if choice("ord", ord, 1, 2) == 1:
+        return as_type(_reduce(t.sum, abs(x), axis=axis, keepdims=keepdims), out_dtype)
+    return as_type(t.in_double(length, x), out_dtype)  # MXNet's squares neither overflow nor vanish
 
 
 @operator("moments")
@@ -70,7 +84,8 @@ def moments(x: Tensor, *, axes: Any = None, keepdims: bool = False) -> list[Tens
 
 @operator("cumsum", "_np_cumsum")
 def cumsum(x: Tensor, *, axis: int | None = None, dtype: str | None = None) -> Tensor:
-    return indexing.cumsum(as_type(t.reshape(x, [-1]) if axis is None else x, dtype), axis or 0)
+    x = as_type(x, dtype)
+    return wrapped_like(indexing.cumsum(t.reshape(x, [-1]) if axis is None else x, axis or 0), x)
 
 
 @operator("dot")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rnnc import _trace as t
-from rnnc._importers.mxnet.registry import lengths_of, operator
+from rnnc._importers.mxnet.registry import lengths_of, number_like, operator, single
 from rnnc._importers.operators import choice
 from rnnc._importers.packed import GATES, PackedLayers
 from rnnc._ir.graph import IllTypedError
@@ -58,7 +58,7 @@ def sequence_mask(
         return x
     steps, batch, *_ = _time_first(x, axis).shape
     live = _time_first(recurrent.length_mask(lengths_of(lengths, batch), steps), axis)
-    return t.where(t.expand_dims(live, *range(2, x.ndim)), x, t.as_tensor(float(value), x.dtype))
+    return t.where(t.expand_dims(live, *range(2, x.ndim)), x, number_like(single(value), x))
 
 
 @operator("SequenceLast")

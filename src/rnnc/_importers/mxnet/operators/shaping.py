@@ -7,7 +7,8 @@ from typing import Any
 
 from rnnc import _trace as t
 from rnnc._importers import layers
-from rnnc._importers.mxnet.registry import as_type, listed, operator
+from rnnc._importers.mxnet.elements import typed, wrapped_like
+from rnnc._importers.mxnet.registry import as_type, listed, number, number_like, operator
 from rnnc._importers.operators import choice, result_count
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
@@ -21,7 +22,7 @@ _COPY, _INFER, _COPY_REST, _MERGE, _SPLIT = 0, -1, -2, -3, -4  # the codes in a 
 
 @operator("_full")
 def full(*, shape: Sequence[Dim], value: float, dtype: str = "float32") -> Tensor:
-    return t.full(shape, as_type(t.as_tensor(float(value)), dtype))
+    return typed(t.full(shape, number(value, dtype)), dtype)
 
 
 @operator("_zeros", "_zeros_without_dtype")
@@ -47,7 +48,7 @@ def arange(
     choice("infer_range", infer_range and stop is None, False)
     first, end = (0, start) if stop is None else (start, stop)
     counts = layers.repeat(t.arange(max(math.ceil((end - first) / step), 0)), repeat, 0)
-    return as_type(counts * step + first, dtype)
+    return as_type(counts * number(step, dtype) + number(first, dtype), dtype)
 
 
 @operator("_contrib_arange_like")
@@ -57,7 +58,7 @@ def arange_like(
     shape = x.shape if axis is None else (x.shape[t.axis_of(axis, x.ndim)],)
     counts = t.arange(dims.product(shape))
     counts = counts if repeat == 1 else t.trunc_divide(counts, repeat)
-    return t.cast(t.reshape(counts * step + start, shape), x.dtype)
+    return wrapped_like(t.reshape(counts * number_like(step, x) + number_like(start, x), shape), x)
 
 
 @operator("_eye")

@@ -143,7 +143,7 @@ def _winners(x: Tensor, pooled: Tensor, sliding: Sliding, column_major: int) -> 
         found = convolution.sliding_windows(padded, sliding.kernel, sliding.strides, sliding.dilations)
         return t.reshape(found, [*pooled.shape, dims.product(sliding.kernel)])
 
-    best = indexing.argmax(patches(t.pad(t.cast(x, t.FLOAT), widths, -math.inf)), -1, keepdims=True)
+    best = indexing.argmax(patches(t.pad(t.floating(x), widths, -math.inf)), -1, keepdims=True)
     return t.squeeze(indexing.take_along_axis(patches(t.pad(places, widths)), best, -1), -1)
 
 

@@ -4,12 +4,9 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
-import numpy as np
-from onnx import helper
-
 from rnnc import _trace as t
 from rnnc._errors import UnsupportedError
-from rnnc._importers import sizes
+from rnnc._importers import casts, scaled_sizes, sizes
 from rnnc._importers.onnx import values
 from rnnc._importers.onnx.registry import operator
 from rnnc._importers.onnx.scope import Call
@@ -64,7 +61,7 @@ _BINARY: dict[str, Callable[[Typed, Typed], Tensor]] = {
     "BitwiseAnd": lambda a, b: a & b,
     "BitwiseOr": lambda a, b: a | b,
     "BitwiseXor": lambda a, b: a ^ b,
-    "Div": lambda a, b: a / b if a.dtype == t.FLOAT else t.trunc_divide(a, b),
+    "Div": lambda a, b: a / b if a.dtype.is_float else t.trunc_divide(a, b),
     "Equal": lambda a, b: a == b,
     "Greater": lambda a, b: a > b,
     "GreaterOrEqual": lambda a, b: a >= b,
@@ -73,7 +70,6 @@ _BINARY: dict[str, Callable[[Typed, Typed], Tensor]] = {
     "Mul": lambda a, b: wrapped(a * b, a.element),
     "Or": lambda a, b: a | b,
     "PRelu": lambda x, slope: activations.leaky_relu(x, slope),
-    "Pow": lambda a, b: wrapped(t.power(a, b), a.element),
     "Sub": lambda a, b: wrapped(a - b, a.element),
     "Xor": lambda a, b: a ^ b,
     "com.microsoft.BiasGelu": lambda x, bias: activations.gelu(x + bias),
@@ -81,6 +77,12 @@ _BINARY: dict[str, Callable[[Typed, Typed], Tensor]] = {
 
 for _key, _function in (_UNARY | _BINARY).items():
     operator(_key)(_function)
+
+
+@operator("Pow")
+def power(base: Typed, exponent: Tensor) -> Tensor:
+    is_mixed = base.dtype == t.INT and exponent.dtype.is_float
+    return wrapped(t.power(t.cast(base, t.DOUBLE) if is_mixed else base, exponent), base.element)
 
 
 @operator("Max")
@@ -204,20 +206,19 @@ def cast(x: Typed, *, to: int, saturate: int = 1, round_mode: str = "up") -> Ten
     dtype = values.dtype_of(to)
     if to == x.element:
         return x
-    if dtype == t.FLOAT:
+    if dtype.is_float:
         if values.is_narrow(to):
             raise UnsupportedError(f"rounding to {values.name_of(to)} is not supported; export wider floats")
-        if x.known is None:
-            return Typed(values.as_floats(x), to)
-        with np.errstate(over="ignore"):
-            return Typed(x.known.astype(helper.tensor_dtype_to_np_dtype(to)).astype(np.float32), to)
+        y, name = x if dtype == t.DOUBLE else values.as_floats(x), values.name_of(to)
+        return Typed(casts.cast(y, name) if name.endswith("16") else y, to)
     if dtype == t.BOOL or x.dtype == t.BOOL:
         return Typed(x, to)
     if x.dtype == t.INT:
         (low, high), (least, most) = values.limits(x.element), values.limits(to)
         if least <= low and high <= most:
             return Typed(x, to, x.floats)
-    return wrapped(x, to)
+    whole = scaled_sizes.truncated(x)
+    return wrapped(x if whole is None else whole, to)
 
 
 @operator("CastLike", note="as Cast")

@@ -104,7 +104,7 @@ def _scattered(
 ) -> Tensor:
     if choice("reduction", reduction, "none", "add", "mul", "max", "min", "mean") == "mean":
         total, count = write(x, updates, "add"), write(t.full(x.shape, 1, x.dtype), 1, "add")
-        return total / count if x.dtype == t.FLOAT else t.floor_divide(total, count)
+        return total / count if x.dtype.is_float else t.floor_divide(total, count)
     y = write(x, updates, "set" if reduction == "none" else reduction)
     return wrapped(y, x.element) if reduction in ("add", "mul") else y
 

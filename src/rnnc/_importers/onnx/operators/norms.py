@@ -1,4 +1,4 @@
-"""Normalisation and softmax. Statistics are float32, whichever type `stash_type` asks for."""
+"""Normalisation and softmax. As in ONNX Runtime, `stash_type` does not narrow the statistics."""
 
 from collections.abc import Callable, Sequence
 
@@ -33,6 +33,7 @@ def batch_norm(
         raise UnsupportedError(
             "it is in training mode, and so mixes the batch; export the model in eval mode"
         )
+    scale, offset, mean, variance = (t.cast(p, x.dtype) for p in (scale, offset, mean, variance))
     if not spatial and mean.ndim > 1:
         return (x - mean) * (scale / t.sqrt(variance + epsilon)) + offset
     if x.ndim == 1:
@@ -88,7 +89,7 @@ def layer_norm(
 def rms_norm(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = FLOAT
 ) -> Tensor:
-    return norms.rms_norm(x, range(t.axis_of(axis, x.ndim), x.ndim), scale, epsilon)
+    return t.cast(norms.rms_norm(x, range(t.axis_of(axis, x.ndim), x.ndim), scale, epsilon), scale.dtype)
 
 
 @operator("MeanVarianceNormalization")
@@ -113,7 +114,7 @@ def local_response_norm(
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     places = t.reshape(t.arange(x.shape[axis]), replaced((1,) * x.ndim, axis, x.shape[axis]))
-    return t.cast(places == indexing.argmax(x, axis, keepdims=True), t.FLOAT)
+    return t.cast(places == indexing.argmax(x, axis, keepdims=True), x.dtype)
 
 
 def _register(key: str, function: Callable[[Tensor, int], Tensor]) -> None:

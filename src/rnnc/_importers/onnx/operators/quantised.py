@@ -1,6 +1,7 @@
-"""Quantised models. Integer products run as float products, which are exact while sums stay below 2**24."""
+"""Quantised models. Integer products run as float products."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from onnx import TensorProto
@@ -13,6 +14,7 @@ from rnnc._importers.onnx.operators.indexing import reverse_sequence
 from rnnc._importers.onnx.registry import operator
 from rnnc._importers.onnx.values import FLOAT, Typed, as_floats
 from rnnc._importers.operators import choice
+from rnnc._ir import dims
 from rnnc._library import activations, norms
 from rnnc._library.recurrent import lstm_gates
 from rnnc._ops.rules import replaced
@@ -101,8 +103,20 @@ def _per_row(parameter: Tensor) -> Tensor:
 @operator("MatMulInteger")
 def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Typed:
     left = as_floats(a) if a_zero is None else as_floats(a) - _per_row(a_zero)
-    sums = left @ (as_floats(b) if b_zero is None else as_floats(b) - as_floats(b_zero))
-    return Typed(sums, _INT32, sums)
+    right = as_floats(b) if b_zero is None else as_floats(b) - as_floats(b_zero)
+    return _integer_product(t.matmul, left, right, [max(right.ndim - 2, 0)])
+
+
+def _integer_product(
+    product: Callable[[Tensor, Tensor], Tensor], x: Tensor, weight: Tensor, summed: Sequence[int]
+) -> Typed:
+    """Sums are exact in float32 below 2**24. Beyond, what reads them as integers gets them from float64."""
+    sums = product(x, weight)
+    if weight.known is not None:
+        is_exact = bool(255 * abs(weight.known).sum(tuple(summed)).max(initial=0) <= 2**24)
+    else:
+        is_exact = bool(dims.at_least(2**24, 255 * 255 * dims.product(weight.shape[axis] for axis in summed)))
+    return Typed(sums if is_exact else product(t.cast(x, t.DOUBLE), t.cast(weight, t.DOUBLE)), _INT32, sums)
 
 
 @operator("com.microsoft.MatMulIntegerToFloat")
@@ -169,8 +183,8 @@ def quantised_gemm(
 def conv_integer(
     x: Tensor, weight: Tensor, x_zero: Tensor | None = None, weight_zero: Tensor | None = None, **placing: Any
 ) -> Typed:
-    sums = convolution.conv(_centred(x, x_zero), _centred(weight, weight_zero), None, **placing)
-    return Typed(sums, _INT32, sums)
+    operands = _centred(x, x_zero), _centred(weight, weight_zero)
+    return _integer_product(partial(convolution.conv, **placing), *operands, range(1, weight.ndim))
 
 
 @operator("QLinearConv")

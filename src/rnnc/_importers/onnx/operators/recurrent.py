@@ -112,7 +112,7 @@ class Layer:
     def _state(self, given: Tensor | None) -> Tensor:
         shape = [len(self.reverses), self.x.shape[1], self.hidden]
         if given is None:
-            return t.zeros(shape)
+            return t.zeros(shape, self.x.dtype)
         state = t.with_shape(given, [None] * 3, "an initial state has directions, batch and features")
         state = t.transpose(state, [1, 0, 2]) if self.batch_first else state
         state = t.with_shape(state, [shape[0], None, shape[2]], f"an initial state must have shape {shape}")

@@ -5,11 +5,12 @@ from collections.abc import Callable
 
 from rnnc import _trace as t
 from rnnc._importers import sizes
+from rnnc._importers.layers import typed_mean
 from rnnc._importers.onnx.registry import operator
 from rnnc._importers.onnx.values import INT64, Typed, limits, wrapped
 from rnnc._importers.sizes import Integers
 from rnnc._ir import dims
-from rnnc._library import indexing
+from rnnc._library import indexing, statistics
 from rnnc._library.einsum import einsum
 from rnnc._trace import Tensor
 
@@ -25,23 +26,13 @@ def _extreme(function: str) -> Reduction:
     return reduce
 
 
-def _log_sum_exp(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    top = t.max(t.cast(x, t.FLOAT), axes, keepdims=True)
-    top = t.where(abs(top) < math.inf, top, 0)
-    return t.log(t.sum(t.exp(x - top), axes)) + t.squeeze(top, *axes)
-
-
 _REDUCTIONS: dict[str, Reduction] = {
     "ReduceL1": lambda x, axes: t.sum(abs(x), axes),
     "ReduceL2": lambda x, axes: t.sqrt(t.sum(x * x, axes)),
     "ReduceLogSum": lambda x, axes: t.log(t.sum(x, axes)),
-    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceLogSumExp": statistics.logsumexp,
     "ReduceMax": _extreme("max"),
-    "ReduceMean": lambda x, axes: (
-        t.trunc_divide(t.sum(x, axes), dims.product(x.shape[a] for a in axes))
-        if x.dtype == t.INT
-        else t.mean(x, axes)
-    ),
+    "ReduceMean": typed_mean,
     "ReduceMin": _extreme("min"),
     "ReduceProd": lambda x, axes: t.reduce("mul", x, axes),
     "ReduceSum": t.sum,
@@ -64,14 +55,28 @@ for _key, _reduction in _REDUCTIONS.items():
     _register(_key, _reduction)
 
 
+def _first_nan_only(x: Tensor, axis: int, worst: float) -> Tensor:
+    """ONNX Runtime keeps an element until another beats it, so a NaN wins only if it comes first."""
+    if not x.dtype.is_float:
+        return x
+    is_first = t.expand_dims(t.arange(x.shape[axis]) == 0, *range(1, x.ndim - t.axis_of(axis, x.ndim)))
+    return t.where((x == x) | is_first, x, worst)
+
+
 @operator("ArgMax")
 def argmax(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
-    return Typed(indexing.argmax(x, axis, bool(keepdims), bool(select_last_index)), INT64)
+    return Typed(
+        indexing.argmax(_first_nan_only(x, axis, -math.inf), axis, bool(keepdims), bool(select_last_index)),
+        INT64,
+    )
 
 
 @operator("ArgMin")
 def argmin(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
-    return Typed(indexing.argmin(x, axis, bool(keepdims), bool(select_last_index)), INT64)
+    return Typed(
+        indexing.argmin(_first_nan_only(x, axis, math.inf), axis, bool(keepdims), bool(select_last_index)),
+        INT64,
+    )
 
 
 @operator("TopK")

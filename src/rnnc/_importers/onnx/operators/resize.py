@@ -3,15 +3,13 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from rnnc import _trace as t
 from rnnc._errors import FormatError
-from rnnc._importers import sizes
+from rnnc._importers import scaled_sizes, sizes
 from rnnc._importers.onnx.registry import operator
 from rnnc._importers.onnx.scope import Call
 from rnnc._importers.operators import choice
-from rnnc._importers.symbolic import ratio_of
+from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 from rnnc._library import resize as library
 from rnnc._ops.rules import replaced
@@ -79,7 +77,17 @@ def resize(
                 exclude_outside=bool(exclude_outside),
                 antialias=bool(antialias),
             )
-    return t.cast(t.where(outside, extrapolation_value, y) if outside.ndim else y, x.dtype)
+    y = t.cast(t.where(outside, extrapolation_value, y) if outside.ndim else y, x.dtype)
+    factors = [scale or 1 for _, scale in targets]
+    return _unless_same_shape(x, y) if min(factors) >= 1 and 1 < max(factors) < 2 else y
+
+
+def _unless_same_shape(x: Tensor, y: Tensor) -> Tensor:
+    """ONNX Runtime copies `x` where the scales are too small to add an element."""
+    growths = [new - old for old, new in zip(x.shape, y.shape)]
+    if any(dims.equal(growth, 0) is False for growth in growths):
+        return y
+    return t.where(t.as_tensor(sum(growths)) == 0, t.pad(x, [(0, growth) for growth in growths]), y)
 
 
 def _targets(
@@ -103,7 +111,4 @@ def _targets(
 def _scaled(size: Dim, scale: float) -> Dim:
     if not 2**-8 <= scale <= 2**16:
         raise FormatError(f"the scale {scale} is out of range")
-    if isinstance(size, int):
-        return int(np.float32(scale) * np.float32(size))
-    ratio = ratio_of(scale)
-    return size * ratio.top // ratio.bottom
+    return scaled_sizes.scaled(size, scale)

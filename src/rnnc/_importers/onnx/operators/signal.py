@@ -31,7 +31,7 @@ def dft(
     count = t.fix(whole, "it is transformed") if length is None else sizes.integer_of(length, "the length")
     basis = fourier_basis(count, _parts(x), onesided, inverse)
     frames = t.pad(t.moveaxis(x, along, -2), [(0, len(basis) - given), (0, 0)])
-    return t.moveaxis(transformed(frames, t.as_tensor(basis)), -2, along)
+    return t.moveaxis(transformed(frames, basis), -2, along)
 
 
 @operator("STFT", note="frames of at most 4,096")
@@ -43,7 +43,7 @@ def stft(
         count = sizes.integer_of(length, "the frame length")
     else:
         count = t.fix(x.shape[1] if window is None else window.shape[0], "it is the frame length")
-    basis = t.as_tensor(fourier_basis(count, _parts(x), onesided))
+    basis = t.as_tensor(fourier_basis(count, _parts(x), onesided), x.dtype)
     basis = basis if window is None else basis * t.reshape(window, [count, 1, 1, 1])
     t.require_at_least(x.shape[1], count, "the signal must fill a frame")
     return transformed(t.moveaxis(t.windows(x, 1, count, sizes.integer_of(step, "the step")), -1, -2), basis)

@@ -1,24 +1,24 @@
 """Constants, and tensors that are made from sizes."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from rnnc import _trace as t
 from rnnc._errors import FormatError, UnsupportedError
-from rnnc._importers import sizes
+from rnnc._importers import scaled_sizes, sizes
+from rnnc._importers.layers import counted
 from rnnc._importers.onnx import learned
 from rnnc._importers.onnx.model import Weight
 from rnnc._importers.onnx.registry import operator
 from rnnc._importers.onnx.values import FLOAT, INT64, Typed
 from rnnc._importers.operators import choice
-from rnnc._importers.symbolic import Ratio, is_pure
 from rnnc._ir import dims
-from rnnc._ir.dims import Dim
 from rnnc._trace import Tensor
 from rnnc._trace.builder import current_source
 from rnnc._trace.tensor import unstretched
+
+_LONGEST = 1 << 20  # of the ranges that are stored as constants
 
 
 @operator("Constant", note="no text")
@@ -64,27 +64,25 @@ def constant_fill(shape: Tensor, *, input_as_shape: int, dtype: int = FLOAT, val
 
 @operator("Range")
 def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = FLOAT) -> Tensor:
-    """Floats of every width are computed as float32, which is what `stash_type` asks for."""
+    """As ONNX Runtime: it counts the steps in float64, and adds them up one by one, rounding as it goes.
+
+    Half floats are computed as float32, which is what `stash_type` asks for.
+    """
     start, limit, delta = (t.reshape(x, ()) for x in (start, limit, delta))
-    counted = t.arange(_range_length(start, limit, delta))
-    counted = counted if delta.known is not None and delta.known == 1 else counted * delta
-    return t.cast(counted, start.dtype) if start.known is not None and start.known == 0 else counted + start
+    count = scaled_sizes.range_length(start, limit, delta, lambda x: t.cast(x, t.DOUBLE))
+    if count is None:
+        raise sizes.depends_on_data("the length of the range")
+    if start.dtype == t.INT or all(map(_is_exact, (start, delta))):
+        return counted(start, delta, count)
+    if isinstance(count, int) and count <= _LONGEST and start.known is not None and delta.known is not None:
+        return t.typed_constant(np.add.accumulate(np.where(np.arange(count) == 0, start.known, delta.known)))
+    return t.scan(lambda value, _: ([value[0] + delta], value), [start], length=count)[1][0]
 
 
-def _range_length(start: Tensor, limit: Tensor, delta: Tensor) -> Dim:
-    if delta.known is not None and delta.known == 0:
-        raise FormatError("its step is 0")
-    if start.dtype == t.INT:
-        span, step = sizes.scalar_of(limit - start), sizes.size_of(delta, "the step")
-        if not is_pure(span):
-            raise sizes.depends_on_data("the length of the range")
-        return dims.maximum(-(-span // step), 0)
-    if start.known is not None and limit.known is not None and delta.known is not None:
-        return max(math.ceil(float(limit.known - start.known) / float(delta.known)), 0)
-    match sizes.elements_of((limit - start) / delta):
-        case [Ratio(top, bottom)]:
-            return dims.maximum(dims.ceildiv(top, bottom), 0)
-    raise sizes.depends_on_data("the length of the range")
+def _is_exact(x: Tensor) -> bool:
+    """Whether it is a whole number, or so round a fraction that its sums do not round."""
+    found = sizes.elements_of(x)
+    return found is not None and found[0].is_exact
 
 
 @operator("NonZero", note="of constants only")

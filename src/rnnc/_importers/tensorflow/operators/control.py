@@ -1,5 +1,6 @@
 """Calls, assertions, and operators that only pass their inputs on."""
 
+import math
 from collections.abc import Sequence
 
 from rnnc import _trace as t
@@ -17,12 +18,19 @@ from rnnc._trace import Tensor
 
 @operator(
     *("Identity", "RefIdentity", "Snapshot", "DeepCopy", "GuaranteeConst"),
-    *("DebugGradientIdentity", "Print", "CheckNumerics"),
+    *("DebugGradientIdentity", "Print"),
     inert="message first_n summarize U",
     takes_handles=True,
 )
 def identity(x: Item) -> Item:
     return x.read() if isinstance(x, Variable) and x.is_reference else x
+
+
+@operator("CheckNumerics", "CheckNumericsV2")
+def check_numerics(x: Tensor, *, message: str = "") -> Tensor:
+    is_finite = t.cast(abs(x) < math.inf, t.INT)
+    t.check_range(is_finite, 1, 1, f"the model asserts that a tensor is finite ({message}), whose value")
+    return x
 
 
 @operator("StopGradient", "PreventGradient", inert="message", takes_handles=True)

@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 
 from rnnc import _trace as t
-from rnnc._importers import sizes
-from rnnc._importers.layers import selu
+from rnnc._importers import casts, scaled_sizes, sizes
+from rnnc._importers.layers import floored_quotient, selu
 from rnnc._importers.operators import choice
 from rnnc._importers.symbolic import is_pure
 from rnnc._importers.tensorflow import values
-from rnnc._importers.tensorflow.arrays import FLOAT, Element, port_dtype
+from rnnc._importers.tensorflow.arrays import DOUBLE, FLOAT, Element, port_dtype
 from rnnc._importers.tensorflow.registry import operator
 from rnnc._importers.tensorflow.scope import Call
 from rnnc._importers.tensorflow.values import Complex, Item, Noise, Typed, wrapped
 from rnnc._ir import dims
-from rnnc._library import activations, trigonometry
+from rnnc._library import activations, special, trigonometry
 from rnnc._ops import Elementwise
 from rnnc._trace import Tensor
 
@@ -37,7 +37,7 @@ _UNARY: dict[str, Callable[[Typed], Tensor]] = {
     "Cosh": trigonometry.cosh,
     "Elu": lambda x: activations.elu(x),
     "Erf": t.erf,
-    "Erfc": lambda x: 1 - t.erf(x),
+    "Erfc": t.erfc,
     "Expm1": t.expm1,
     "Inv": lambda x: 1 / x,
     "Invert": lambda x: wrapped(~x, x.element),
@@ -48,11 +48,11 @@ _UNARY: dict[str, Callable[[Typed], Tensor]] = {
     "Log1p": t.log1p,
     "LogicalNot": lambda x: ~x,
     "Neg": lambda x: wrapped(-x, x.element),
-    "Reciprocal": lambda x: 1 / x if x.dtype == t.FLOAT else t.trunc_divide(1, x),
+    "Reciprocal": lambda x: 1 / x if x.dtype.is_float else t.trunc_divide(1, x),
     "Relu": t.relu,
     "Relu6": lambda x: t.clip(x, 0, 6),
     "Rint": t.round,
-    "Round": lambda x: t.round(x) if x.dtype == t.FLOAT else x,
+    "Round": lambda x: t.round(x) if x.dtype.is_float else x,
     "Rsqrt": lambda x: 1 / t.sqrt(x),
     "Selu": lambda x: selu(x),
     "Sigmoid": t.sigmoid,
@@ -66,12 +66,6 @@ _UNARY: dict[str, Callable[[Typed], Tensor]] = {
     "Tan": trigonometry.tan,
     "Tanh": t.tanh,
 }
-
-
-def _atan2(y: Tensor, x: Tensor) -> Tensor:
-    is_left = (x < 0) | (1 / x < 0)  # the second test sees the sign of a zero
-    turn = t.where(is_left, t.where((y < 0) | (1 / y < 0), -math.pi, math.pi), 0.0)
-    return t.where(y == 0, turn, t.atan(y / x) + turn)
 
 
 def _of_sizes(on_sizes: Callable[[Any, Any], Any], on_data: Callable[[Tensor, Tensor], Tensor]) -> Any:
@@ -89,17 +83,17 @@ def _of_sizes(on_sizes: Callable[[Any, Any], Any], on_data: Callable[[Tensor, Te
 
 
 def _quotient(a: Tensor, b: Tensor) -> Tensor:
-    return a / b if a.dtype == t.FLOAT else t.trunc_divide(a, b)
+    return a / b if a.dtype.is_float else t.trunc_divide(a, b)
 
 
 _BINARY: dict[str, Callable[[Typed, Typed], Tensor]] = {
-    "Atan2": _atan2,
+    "Atan2": special.atan2,
     "BitwiseAnd": lambda a, b: a & b,
     "BitwiseOr": lambda a, b: a | b,
     "BitwiseXor": lambda a, b: a ^ b,
     "Div": _quotient,
     "DivNoNan": lambda a, b: t.where(b == 0, 0, a / b),
-    "FloorDiv": _of_sizes(python.floordiv, lambda a, b: t.floor(a / b) if a.dtype == t.FLOAT else a // b),
+    "FloorDiv": _of_sizes(python.floordiv, floored_quotient),
     "FloorMod": _of_sizes(python.mod, t.remainder),
     "LogicalAnd": lambda a, b: a & b,
     "LogicalOr": lambda a, b: a | b,
@@ -169,7 +163,7 @@ def subtract(a: Typed, b: Tensor) -> Tensor:
 @operator("Floor", takes_handles=True)
 def floor(x: Item) -> Tensor:
     if isinstance(x, Noise) and x.high <= math.floor(x.low) + 1:
-        return t.full(x.shape, float(math.floor(x.low)))
+        return Typed(t.full(x.shape, math.floor(x.low)), x.element)
     return t.floor(*_operands(x))
 
 
@@ -256,9 +250,13 @@ def leaky_relu(x: Tensor, *, alpha: float = 0.2) -> Tensor:
 def cast(x: Typed, *, DstT: Element, Truncate: bool = False) -> Tensor:
     source, target = port_dtype(x.element), port_dtype(DstT)
     if target.kind == "f":
-        choice("Truncate", Truncate and DstT not in (FLOAT, "double"), False)
+        choice("Truncate", Truncate and DstT != DOUBLE and (DstT != FLOAT or x.element == DOUBLE), False)
+        rounds = DstT not in (FLOAT, DOUBLE, x.element)
+        return Typed(casts.cast(x, DstT.replace("half", "float16")) if rounds else x, DstT)
+    if np.can_cast(source, target) or target.kind == "b":
         return Typed(x, DstT)
-    return Typed(x, DstT) if np.can_cast(source, target) else wrapped(x, DstT)
+    whole = scaled_sizes.truncated(x)
+    return wrapped(x if whole is None else whole, DstT)
 
 
 @operator("Dequantize", inert="dtype", note="with one range")

@@ -8,8 +8,10 @@ from rnnc._errors import UnsupportedError
 from rnnc._importers import sizes
 from rnnc._importers.layers import response_norm, same_padding, taps_last
 from rnnc._importers.operators import choice
+from rnnc._importers.tensorflow.arrays import FLOAT
 from rnnc._importers.tensorflow.registry import operator
 from rnnc._importers.tensorflow.scope import Call
+from rnnc._importers.tensorflow.values import Typed
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 from rnnc._library import activations, convolution, norms, pooling
@@ -261,7 +263,7 @@ def log_softmax(x: Tensor) -> Tensor:
 def sparse_cross_entropy(logits: Tensor, labels: Tensor) -> list[Tensor]:
     t.check_range(labels, 0, logits.shape[1] - 1, "label")
     hit = t.expand_dims(labels, 1) == t.arange(logits.shape[1])
-    return [-t.sum(t.where(hit, log_softmax(logits), 0), 1), softmax(logits) - t.cast(hit, t.FLOAT)]
+    return [-t.sum(t.where(hit, log_softmax(logits), 0), 1), softmax(logits) - hit]
 
 
 @operator("SoftmaxCrossEntropyWithLogits", results="loss backprop")
@@ -273,10 +275,10 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> list[Tensor]:
 def resize_images(
     call: Call, x: Tensor, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Tensor:
+    """The bilinear one gives float32, whatever it takes."""
     mode = "linear" if call.node.op == "ResizeBilinear" else "nearest"
     coordinates = "align_corners" if align_corners else "half_pixel" if half_pixel_centers else "asymmetric"
-    rounding = "floor" if coordinates == "asymmetric" else "round_prefer_ceil"
     x = t.cast(x, t.FLOAT) if mode == "linear" else x
     for axis, length in enumerate(sizes.sizes_of(size, "the size"), start=1):
-        x = resize(x, axis, length, mode=mode, coordinates=coordinates, rounding=rounding)
-    return x
+        x = resize(x, axis, length, mode=mode, coordinates=coordinates, by_step=True)
+    return Typed(x, FLOAT) if mode == "linear" else x

@@ -1,17 +1,18 @@
 """Reductions, sorting, running sums and matrix products."""
 
 import functools
+import math
 from collections.abc import Callable
 from operator import and_, or_
 
 from rnnc import _trace as t
 from rnnc._importers import sizes
+from rnnc._importers.layers import typed_mean, without_nan
 from rnnc._importers.symbolic import is_pure
 from rnnc._importers.tensorflow.arrays import INT32, INT64, Element
 from rnnc._importers.tensorflow.operators.shaping import axis_in
 from rnnc._importers.tensorflow.registry import operator
 from rnnc._importers.tensorflow.values import Typed, wrapped
-from rnnc._ir import dims
 from rnnc._library import indexing
 from rnnc._library.einsum import einsum
 from rnnc._trace import Tensor
@@ -19,18 +20,12 @@ from rnnc._trace import Tensor
 Reduction = Callable[[Typed, tuple[int, ...]], Tensor]
 
 
-def _mean(x: Typed, axes: tuple[int, ...]) -> Tensor:
-    if x.dtype == t.FLOAT:
-        return t.mean(x, axes)
-    return t.trunc_divide(t.sum(x, axes), dims.product(x.shape[axis] for axis in axes))
-
-
 _REDUCTIONS: dict[str, Reduction] = {
     "All": t.min,
     "Any": t.max,
     "EuclideanNorm": lambda x, axes: t.cast(t.sqrt(t.sum(x * x, axes)), x.dtype),
     "Max": t.max,
-    "Mean": _mean,
+    "Mean": typed_mean,
     "Min": t.min,
     "Prod": lambda x, axes: wrapped(t.reduce("mul", x, axes), x.element),
     "Sum": lambda x, axes: wrapped(t.sum(x, axes), x.element),
@@ -60,12 +55,12 @@ for _name, _reduction in _REDUCTIONS.items():
 
 @operator("ArgMax")
 def argmax(x: Tensor, axis: Tensor, *, output_type: Element = INT64) -> Tensor:
-    return Typed(indexing.argmax(x, axis_in(x, axis)), output_type)
+    return Typed(indexing.argmax(without_nan(x, -math.inf), axis_in(x, axis)), output_type)
 
 
 @operator("ArgMin")
 def argmin(x: Tensor, axis: Tensor, *, output_type: Element = INT64) -> Tensor:
-    return Typed(indexing.argmin(x, axis_in(x, axis)), output_type)
+    return Typed(indexing.argmin(without_nan(x, math.inf), axis_in(x, axis)), output_type)
 
 
 @operator("TopKV2", results="values indices", inert="sorted is_stable")

@@ -169,7 +169,7 @@ def difference(x: Tensor, y: Tensor, *, out_idx: Element = INT32) -> list[Tensor
     """tf.tensordot finds its free axes with this, where it did not know the rank."""
     items, dropped = (sizes.constant_of(z, "each list") for z in (x, y))
     (kept,) = np.isin(items, dropped, invert=True).nonzero()
-    return [t.as_tensor(items[kept]), Typed(kept, out_idx)]
+    return [t.typed_constant(items[kept]), Typed(kept, out_idx)]
 
 
 @operator("Roll")

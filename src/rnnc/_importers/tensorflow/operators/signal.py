@@ -6,6 +6,7 @@ from rnnc._importers.tensorflow import values
 from rnnc._importers.tensorflow.registry import operator
 from rnnc._importers.tensorflow.values import Complex, Item
 from rnnc._library.fourier import fourier_basis, transformed
+from rnnc._library.special import hypot
 from rnnc._trace import Tensor
 
 
@@ -13,7 +14,7 @@ from rnnc._trace import Tensor
 def rfft(x: Tensor, length: Tensor) -> Item:
     count = sizes.integer_of(length, "the length")
     frames = t.expand_dims(t.narrow(x, -1, 0, count), -1)
-    y = transformed(frames, t.as_tensor(fourier_basis(count, 1, onesided=1)))
+    y = transformed(frames, fourier_basis(count, 1, onesided=1))
     return Complex(y[..., 0], y[..., 1])
 
 
@@ -21,7 +22,7 @@ def rfft(x: Tensor, length: Tensor) -> Item:
 def irfft(x: Complex, length: Item) -> Tensor:
     count = sizes.integer_of(values.tensor(length, "the length"), "the length")
     bins = t.narrow(t.stack([x.real, x.imaginary], -1), -2, 0, count // 2 + 1)
-    return transformed(bins, t.as_tensor(fourier_basis(count, 2, onesided=1, inverse=1)))[..., 0]
+    return transformed(bins, fourier_basis(count, 2, onesided=1, inverse=1))[..., 0]
 
 
 @operator("Complex")
@@ -32,7 +33,7 @@ def pair(real: Tensor, imaginary: Tensor) -> Item:
 
 @operator("ComplexAbs", takes_handles=True)
 def magnitude(x: Complex) -> Tensor:
-    return t.sqrt(x.real * x.real + x.imaginary * x.imaginary)
+    return hypot(x.real, x.imaginary)
 
 
 @operator("Real", takes_handles=True)

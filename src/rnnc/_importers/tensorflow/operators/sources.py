@@ -1,23 +1,20 @@
 """Constants, and tensors that are made from sizes."""
 
-import math
-
 from rnnc import _trace as t
-from rnnc._errors import FormatError, UnsupportedError
-from rnnc._importers import sizes
-from rnnc._importers.symbolic import Ratio, is_pure
-from rnnc._importers.tensorflow.arrays import INT32, Element, Stored
+from rnnc._errors import UnsupportedError
+from rnnc._importers import scaled_sizes, sizes
+from rnnc._importers.layers import counted
+from rnnc._importers.tensorflow.arrays import COMPLEX, FLOAT, INT32, Element, Stored
 from rnnc._importers.tensorflow.registry import operator
 from rnnc._importers.tensorflow.values import Complex, Item, Noise, Text, Typed
 from rnnc._ir import dims
-from rnnc._ir.dims import Dim
 from rnnc._trace import Tensor
 
 
 @operator("Const", "HostConst", inert="dtype")
 def constant(*, value: Stored) -> Item:
-    if value.element == "complex64":
-        return Complex(t.as_tensor(value.array.real), t.as_tensor(value.array.imag))
+    if value.element in COMPLEX:
+        return Complex(t.typed_constant(value.array.real), t.typed_constant(value.array.imag))
     return Text(value.array) if value.element == "string" else Typed(value.array, value.element)
 
 
@@ -69,26 +66,22 @@ def ones_like(x: Tensor) -> Tensor:
 
 @operator("Range")
 def arange(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    counted = t.arange(_range_length(start, limit, delta))
-    counted = counted if delta.known is not None and delta.known == 1 else counted * delta
-    return t.cast(counted, start.dtype) if start.known is not None and start.known == 0 else counted + start
+    count = scaled_sizes.range_length(start, limit, delta)
+    if count is None:
+        raise UnsupportedError(
+            "the length of the range depends on the values of an input; give tf.sequence_mask a maxlen, "
+            "or make that input a constant with pin="
+        )
+    return counted(start, delta, count)
 
 
-def _range_length(start: Tensor, limit: Tensor, delta: Tensor) -> Dim:
-    if delta.known is not None and delta.known == 0:
-        raise FormatError("its step is 0")
-    if start.dtype == t.INT:
-        span, step = sizes.scalar_of(limit - start), sizes.size_of(delta, "the step")
-        if is_pure(span):
-            return dims.maximum(-(-span // step), 0)
-    elif start.known is not None and limit.known is not None and delta.known is not None:
-        return max(math.ceil((limit.known - start.known) / delta.known), 0)
-    elif isinstance(count := (sizes.elements_of((limit - start) / delta) or [None])[0], Ratio):
-        return dims.maximum(dims.ceildiv(count.top, count.bottom), 0)
-    raise UnsupportedError(
-        "the length of the range depends on the values of an input; give tf.sequence_mask a maxlen, "
-        "or make that input a constant with pin="
-    )
+@operator("LinSpace")
+def linspace(start: Tensor, stop: Tensor, num: Tensor) -> Tensor:
+    """It starts and ends exactly, and a lone value is `start`."""
+    count = sizes.size_of(num, "the number of values")
+    t.require_at_least(count, 1, "it gives at least one value")
+    last = dims.maximum(count - 1, 1)
+    return t.where(t.arange(count) == last, stop, counted(start, (stop - start) / last, count))
 
 
 @operator("OneHot")
@@ -97,6 +90,6 @@ def one_hot(positions: Tensor, depth: Tensor, on: Typed, off: Tensor, *, axis: i
     return Typed(t.moveaxis(t.where(hit, on, off), -1, axis), on.element)
 
 
-@operator("RandomUniform", inert="seed seed2 dtype", note="in dropout that keeps everything")
-def uniform(shape: Tensor) -> Item:
-    return Noise(sizes.sizes_of(shape, "the shape"))
+@operator("RandomUniform", inert="seed seed2", note="in dropout that keeps everything")
+def uniform(shape: Tensor, *, dtype: Element = FLOAT) -> Item:
+    return Noise(sizes.sizes_of(shape, "the shape"), dtype)
