@@ -19,7 +19,7 @@ from rnnc._errors import FormatError, InputError, UnsupportedError
 from rnnc._exporters.onnx.refusals import count_rules
 from rnnc._exporters.preparation import interface
 from rnnc._exporters.tensorrt import build
-from rnnc._exporters.tensorrt.narrowing import without_doubles
+from rnnc._exporters.tensorrt.narrowing import refuse_doubles
 from rnnc._exporters.tensorrt.profile import Shapes
 from rnnc._exporters.tensorrt.rewrites import with_wide_ports
 from rnnc._exporters.tensorrt.session import Session
@@ -59,7 +59,8 @@ class Module(torch.nn.Module):
             raise InputError(
                 f"Module takes an engine, not a {type(engine).__name__}; call rnnc.compile first"
             )
-        program = interface(without_doubles(engine._program))
+        refuse_doubles(engine._program)
+        program = interface(engine._program)
         outline = _outline(program)
         # Floats show a refusal as NaN. Other results need the verdict on what cannot be checked in advance.
         has_only_floats = all(y.dtype.is_float for y in program.graph.output_types)

@@ -116,6 +116,30 @@ def test_a_library_gives_the_answers_and_the_measured_length(tagger, lengths):
     assert_close(y[: expected.numel()].reshape(expected.shape), expected)
 
 
+def test_a_stream_keeps_float64_in_its_ports_and_its_state(tmp_path):
+    def function(times):
+        return t.scan(lambda last, now: (now, [now[0] - last[0]]), [t.zeros([3], t.DOUBLE)], [times])[1]
+
+    export_library(program_of(function, tensor_type("T", 3, dtype=t.DOUBLE)), tmp_path, stream=True)
+    assert "const double *in_x0" in (tmp_path / "model.h").read_text()
+    shell(tool("cc"), "-Wall", "-Werror", "example.c", "model.o", "-o", "example", cwd=tmp_path)
+    assert shell(tmp_path / "example") == b"out_y0[0] = 1\n"
+    library, times = Library(tmp_path), 1.7e9 + np.random.default_rng(0).random((8, 3))
+    room, held, *_ = library.layout(words(4))
+    state, y, workspace = np.zeros(held, "u1"), np.zeros_like(times), np.zeros(room, "u1")
+    for chunk, result in zip(np.split(times, 2), np.split(y, 2)):
+        assert library.call("run", words(4), chunk, result, state, workspace, room) == OK
+    np.testing.assert_array_equal(y, np.diff(times, axis=0, prepend=0))
+
+
+def test_a_library_keeps_denormals_and_nan_as_the_engine_does(tmp_path):
+    export_library(program_of(lambda x: t.log(t.relu(x) + 1e-45), tensor_type("T")), tmp_path)
+    library, x, y = Library(tmp_path), torch.tensor([0, 1, np.nan, -2]), np.zeros(4, "f4")
+    room = library.layout(words(4))[0]
+    assert library.call("run", words(4), x.numpy(), y, np.zeros(room, "u1"), room) == OK
+    assert_close(y, (x.relu() + 1e-45).log())
+
+
 def test_bad_calls_get_error_codes(tagger):
     library = tagger[2]
     room = library.layout(words(1, 2, 0))[0]

@@ -14,7 +14,7 @@ from helpers import assert_close
 from rnnc._export import export_program
 from rnnc._exporters.onnx import Dialect, to_model
 from rnnc._exporters.tensorrt import rewrites
-from rnnc._exporters.tensorrt.narrowing import without_doubles
+from rnnc._exporters.tensorrt.narrowing import with_pairs
 from rnnc._reference import interpret
 
 WIDE_TARGETS = ("onnx", "onnx unoptimised", "tvm")  # those that have float64
@@ -63,7 +63,7 @@ def runner(target, program, folder):
     if target == "tensorrt":
         from export.network import Network
 
-        return Network(to_model(without_doubles(program), Dialect(tensorrt=True), rewrites.adapt))
+        return Network(to_model(with_pairs(program), Dialect(tensorrt=True), rewrites.adapt))
     return onnx_runner(to_model(program, Dialect()), optimised=target == "onnx")
 
 

@@ -17,7 +17,7 @@ from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._api import import_program
 from rnnc._exporters.onnx import Dialect, to_model
-from rnnc._library import convolution, indexing, pooling
+from rnnc._library import convolution, indexing, pooling, special
 from rnnc._reference import interpret
 from rnnc._trace.tensor import apply
 
@@ -197,6 +197,20 @@ def test_a_running_sum_in_tensorrt_is_compensated(options, tmp_path):
     np.testing.assert_allclose(
         runner("tensorrt", program, tmp_path)(x)[0], interpret(program, x)[0], rtol=1.2e-7
     )
+
+
+@every_target
+def test_what_rnnc_works_out_in_float64_is_rounded_once(target, tmp_path):
+    def function(x, powers):
+        steps = t.in_double(lambda x: (x * 0.1 + 7.3) / 0.7 - x / 7, x)
+        return [steps, special.log2(powers[0]), special.log10(powers[1])]
+
+    program = program_of(function, tensor_type("N"), tensor_type(2, "M"))
+    x, exponents = np.arange(-2000, 2000, dtype="f4"), np.arange(-30.0, 30)
+    powers = np.append([2**exponents, 10**exponents], [[0, -1, np.inf]] * 2, 1).astype("f4")
+    steps, *logarithms = runner(target, program, tmp_path)(x, powers)
+    np.testing.assert_array_equal(steps, np.full_like(x, 73 / 7))
+    np.testing.assert_array_equal(logarithms, [[*exponents, -np.inf, np.nan, np.inf]] * 2)
 
 
 @wide_targets

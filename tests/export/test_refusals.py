@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import frameworks
 import numpy as np
 import onnx
 import pytest
@@ -172,6 +173,19 @@ def test_an_export_that_is_compiled_again_refuses_the_same():
     for arrays in ((X, np.array([1, -1])), (X[:2], np.array([1, 1]))):
         with pytest.raises(rnnc.InputError):
             engine(*arrays)
+
+
+def test_tensorrt_builds_every_kind_of_refusal(tmp_path):
+    frameworks.require("tensorrt_rtx")
+
+    def function(x, n):
+        results = [CHECKED[name](x, n) for name in CHECKED]
+        return [y for each in results for y in ([each] if isinstance(each, t.Tensor) else each)]
+
+    for batch in (1, 4):
+        options = {"package": "tensorrt_rtx", "shapes": {"B": (1, 1, batch)}}
+        export_program(programs.program(function), tmp_path / "x", "tensorrt", options)
+        assert (tmp_path / "x").read_bytes()[1:4] == b"trt"
 
 
 def test_tensorrt_says_whether_it_accepts_where_an_output_is_boolean(tmp_path):

@@ -3,13 +3,14 @@
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import onnx
 import pytest
 import torch
 from export import programs
 from export.models import Reader
 from export.network import Network, trt
-from export.support import assert_agrees, assert_streams, kinds, onnx_runner
+from export.support import assert_agrees, assert_streams, declared, kinds, metadata, onnx_runner
 from helpers import assert_close, program_of, tensor_type
 
 import rnnc
@@ -115,6 +116,37 @@ def test_float16_builds_with_lengths_and_coupled_gates(tmp_path):
 def test_weights_too_large_for_float16_stay_float32():
     program = program_of(lambda x: x @ (programs.weight(4, 3) * 1e6), programs.X)
     assert_agrees(onnx_runner(rewritten(program, half=True)), program)
+
+
+@pytest.mark.parametrize("offset", [0, 3e4])
+def test_float16_keeps_wide_what_it_would_ruin(offset):
+    """Features of eight decades; or readings of pressure, whose offset the bias takes away."""
+    torch.manual_seed(0)
+    model, scales = (
+        torch.nn.GRU(16, 8).eval().requires_grad_(False),
+        torch.logspace(0, 0 if offset else 8, 16),
+    )
+    model.weight_ih_l0 /= scales
+    model.bias_ih_l0 -= model.weight_ih_l0.sum(1) * offset
+    x = torch.randn(6, 3, 16) * scales + offset
+    assert_close(Network(rewritten(import_program(model, (x,)), half=True))(x.numpy())[0], model(x)[0], 2e-2)
+
+
+def test_a_long_sum_is_taken_in_blocks(tmp_path):
+    program = program_of(lambda x: t.mean(x, 0), tensor_type("T", 3))
+    run = onnx_runner(built(program, tmp_path, shapes={"T": (1, 100, 10**6)}))
+    for steps in (1, 1024, 10**6):
+        assert_close(run(np.full((steps, 3), 36.6, "f4"))[0], np.full(3, 36.6))
+
+
+def test_a_stream_keeps_its_running_total_as_a_pair(tmp_path):
+    model = built(program_of(lambda x: t.sum(x, 0), programs.X), tmp_path, stream=True, time_axis=0)
+    (name,) = metadata(model, "rnnc.state")
+    assert declared(model.graph.input)[name] == ("f4", ["B", 4, 2])
+    run, x, state = onnx_runner(model), np.full((1, 3, 4), 0.1, "f4"), np.zeros((3, 4, 2), "f4")
+    for _ in range(5000):
+        total, state = run(x, state)
+    assert_close(total, x[0] * 5000.0, 1e-7)
 
 
 def test_cells_of_one_step_build(tmp_path):

@@ -62,6 +62,19 @@ def test_a_library_runs_without_rnnc_and_agrees_with_pytorch(tmp_path):
             assert_close(got, model(image).detach())
 
 
+def test_a_fused_product_makes_no_variance_negative(tmp_path):
+    program = program_of(lambda x: t.mean(x * x, 0) - t.mean(x, 0) * t.mean(x, 0), programs.X)
+    export_program(
+        program,
+        tmp_path / "x.so",
+        "tvm",
+        {"target": {"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu()}},
+    )
+    main = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(tmp_path / "x.so")), tvm.cpu())["main"]
+    x = np.random.default_rng(0).normal(size=(1, 50, 4)).astype("f4")
+    assert not main(tvm.runtime.tensor(x)).numpy().any()
+
+
 def test_bad_sizes_and_ids_are_refused(tmp_path):
     def function(x, n):
         t.check_range(n, 0, x.shape[0], "length")

@@ -74,7 +74,9 @@ def entry_function(interface: Interface, module: Module, time: Expr | None, most
         code.add(ir.Store(Address("state", 0, INT), ir.Ramp(phase)))
     _finish(code, Status.OK)
     names = [x.name for x in interface.inputs + interface.outputs]
-    return ir.Function("library", FIXED_POINTERS + names, [_ROOM], code.body)
+    return ir.Function(
+        "library", FIXED_POINTERS + names, [_ROOM], code.body, keeps_denormals=module.entry.keeps_denormals
+    )
 
 
 def _finish(code: Code, status: Status) -> None:

@@ -1,7 +1,7 @@
 """What every target does to a program before it writes it."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from rnnc import _ops as ops
@@ -10,11 +10,13 @@ from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Symbol
 from rnnc._ir.graph import Graph, Guard, Node
 from rnnc._ir.program import Port, Program
+from rnnc._ir.types import TensorType
 from rnnc._passes.rewriting import Rewriter, rewrite
 from rnnc._passes.simplify import simplify
 from rnnc._streaming import AxisChoice, Streamed, streamed
 from rnnc._trace import Tensor
 from rnnc._trace.builder import Builder
+from rnnc._trace.control import closed_graph
 from rnnc._trace.sizes import Sizes
 
 LONGEST_PLAIN_SUM = 1024  # terms that float32 can add one by one, and stay within 1e-5
@@ -39,6 +41,12 @@ def opened(graph: Graph, keeps: Callable[[ops.Composite, list[Tensor]], bool]) -
         return None
 
     return simplify(rewrite(graph, inline))
+
+
+def traced(function: Callable[..., Sequence[Tensor]], types: Sequence[TensorType]) -> Graph:
+    """The graph of a function whose sizes are known to fit."""
+    with Builder(Sizes(trusting=True)).active():
+        return closed_graph(function, types)
 
 
 def description(program: Program) -> dict[str, str]:
@@ -80,8 +88,7 @@ def _with_phase_as_state(step: Streamed) -> Program:
     (length,) = program.graph.input_types[-1].shape
     elapsed = length - 1 + step.time
     phase = dims.minimum(elapsed, clock.warm_up + (elapsed - clock.warm_up) % clock.period)
-    with Builder(Sizes(trusting=True)).active() as builder:
-        tail = builder.finish([], [t.zeros([phase + 1], t.BOOL).value])
+    tail = traced(lambda: [t.zeros([phase + 1], t.BOOL)], [])
     graph = program.graph
     taker = program.inputs[-1].name
     giver = unused(f"{taker}.next", {port.name for port in program.outputs})

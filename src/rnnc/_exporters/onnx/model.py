@@ -16,6 +16,8 @@ from rnnc._exporters.preparation import Bounds, description, interface, opened
 from rnnc._ir.graph import Graph
 from rnnc._ir.program import Port, Program
 from rnnc._passes.hoisting import hoist
+from rnnc._passes.offsets import relative_offsets
+from rnnc._passes.precision import _MOST_OFFSET
 from rnnc._streaming import AxisChoice
 
 OPSET = 18
@@ -48,6 +50,9 @@ def to_model(
     graph = hoist(with_exact_sigmoids(graph if adapt is None else adapt(graph, bounds)))
     ports = [*program.outputs, *([Port(dialect.verdict, "bool")] if dialect.verdict else [])]
     w = Writer(dialect, bounds, (port.name for port in (*program.inputs, *ports)))
+    if dialect.half:
+        offsets = relative_offsets(program.graph)
+        w.wide_layers = {node.source for node, offset in offsets.items() if offset > _MOST_OFFSET}
     verdicts = refusals.bind_axes(w, program)
     arguments = [
         Item(port.name if port.dtype == type.dtype.value else w.cast(port.name, type.dtype.numpy), type)

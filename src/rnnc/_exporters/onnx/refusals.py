@@ -13,15 +13,13 @@ import numpy as np
 from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._exporters.onnx.writer import Item, Writer
+from rnnc._exporters.preparation import traced
 from rnnc._ir import dims
 from rnnc._ir.graph import Graph, Guard, Node
 from rnnc._ir.program import Program
 from rnnc._ir.types import BOOL, INT, TensorType
 from rnnc._passes.verdicts import with_verdicts
 from rnnc._trace import Tensor
-from rnnc._trace.builder import Builder
-from rnnc._trace.control import closed_graph
-from rnnc._trace.sizes import Sizes
 
 _LONGEST_RULE = 300  # characters, in the name of a node
 
@@ -43,8 +41,7 @@ def with_rules(graph: Graph, guards: Sequence[Guard]) -> tuple[Graph, list[str]]
         rules.extend(_in_words(node) for node, _ in verdicts)
         return [*outputs, *(passed for _, passed in verdicts)]
 
-    with Builder(Sizes(trusting=True)).active():
-        return closed_graph(judged, graph.input_types), rules
+    return traced(judged, graph.input_types), rules
 
 
 def _implied_guards(graph: Graph) -> Iterator[Guard]:

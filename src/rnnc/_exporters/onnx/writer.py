@@ -20,6 +20,7 @@ from rnnc._ir import dims
 from rnnc._ir.dims import Atom, Dim, Symbol
 from rnnc._ir.graph import Graph, Op
 from rnnc._ir.types import Array, TensorType
+from rnnc._passes.precision import _suits_half
 from rnnc._trace import Tensor
 from rnnc._trace.builder import Builder
 from rnnc._trace.sizes import Sizes
@@ -77,6 +78,7 @@ class Writer:
         self.checks: list[tuple[Item, ops.Check]] = []  # those that hold wherever the next node runs
         self.aliases: dict[str, Dim] = {}
         self.source = ""
+        self.wide_layers: set[str] = set()  # those whose products stay in float32
         self._reserved = set(reserved)
         self._serial = count()
         self._scopes: list[list[NodeProto]] = [[]]
@@ -121,7 +123,7 @@ class Writer:
     def products(self, kind: str, inputs: Sequence[str], results: int = 1, **attributes: Any) -> list[str]:
         """A node on floats that works in float16, if the dialect asks for that and its weights fit."""
         weights = (self.constants[name] for name in inputs if name in self.constants)
-        if not self.dialect.half or any(np.abs(x).max(initial=0) > _LARGEST_HALF for x in weights):
+        if not self.dialect.half or self.source in self.wide_layers or not all(map(_fits_half, weights)):
             return self.several(kind, inputs, results, **attributes)
         outputs = self.several(kind, [name and self._half(name) for name in inputs], results, **attributes)
         return [self.cast(name, np.float32) for name in outputs]
@@ -234,6 +236,11 @@ class Writer:
                 live.update(names_read([node]))
                 kept.append(node)
         return helper.make_graph(kept[::-1], name, inputs, outputs)
+
+
+def _fits_half(array: Array) -> bool:
+    is_matrix = sum(size > 1 for size in array.shape) > 1
+    return _suits_half(array) if is_matrix else bool(np.abs(array).max(initial=0) <= _LARGEST_HALF)
 
 
 def names_read(nodes: Iterable[NodeProto]) -> set[str]:

@@ -19,7 +19,7 @@ from rnnc._exporters.onnx.refusals import count_rules
 from rnnc._exporters.preparation import interface, unused
 from rnnc._exporters.tensorrt import rewrites, worker
 from rnnc._exporters.tensorrt.library import library
-from rnnc._exporters.tensorrt.narrowing import without_doubles
+from rnnc._exporters.tensorrt.narrowing import refuse_doubles, with_pairs
 from rnnc._exporters.tensorrt.profile import Ranges, Shapes, profile
 from rnnc._ir.binding import bind_sizes
 from rnnc._ir.program import Program
@@ -49,7 +49,8 @@ def export_tensorrt(
     time_axis: AxisChoice = None,
     batch_axis: AxisChoice = None,
 ) -> None:
-    program = interface(without_doubles(program), stream, time_axis, batch_axis)
+    refuse_doubles(program)
+    program = interface(program, stream, time_axis, batch_axis)
     feeds_back = dict(program.state).values()
     # No value of a boolean stands out, so the engine needs another way to show that it refuses a call.
     reports = any(port.dtype == "bool" and port.name not in feeds_back for port in program.outputs)
@@ -78,13 +79,14 @@ def build(
     is_count = isinstance(workspace, Integral) and not isinstance(workspace, bool) and 0 < workspace < 2**63
     if workspace is not None and not is_count:
         raise InputError(f"workspace= takes a number of bytes, as in 2**30, not {workspace!r}")
+    program = with_pairs(program)
     ranges = profile(program, shapes)
     trt = library(package)
     names = {port.name for port in program.inputs + program.outputs}
     verdict = unused("accepted", names) if reports and count_rules(program) else None
     dialect = Dialect(tensorrt=True, half=(precision or program.precision) == "float16", verdict=verdict)
     greatest = bind_sizes(program, [corners[-1] for corners in ranges.values()])
-    adapt = partial(rewrites.adapt, ones=[name for name, size in greatest.items() if size == 1])
+    adapt = partial(rewrites.adapt, greatest=greatest)
     model = to_model(rewrites.with_wide_ports(program), dialect, adapt)
 
     limit = None if workspace is None else int(workspace)

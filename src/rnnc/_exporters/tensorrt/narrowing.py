@@ -1,6 +1,11 @@
-"""TensorRT has no float64. What rnnc widens for accuracy gets a float32 form, and the rest is refused."""
+"""TensorRT has no float64. A model's own doubles are refused, and those that rnnc adds are emulated.
 
-from collections.abc import Sequence
+An emulated double is a *pair*: a last axis of its nearest float32, and what that leaves over. Arithmetic and
+logarithms keep both parts. Any other op works on the first alone.
+"""
+
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,22 +13,32 @@ import numpy as np
 from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._errors import UnsupportedError
-from rnnc._ir.graph import Node
-from rnnc._ir.program import Program
-from rnnc._ir.types import DOUBLE, FLOAT
-from rnnc._passes.rewriting import Rewriter, rewrite
+from rnnc._exporters.preparation import traced
+from rnnc._ir.graph import Graph, Node
+from rnnc._ir.program import Port, Program
+from rnnc._ir.types import DOUBLE, FLOAT, Array, TensorType
+from rnnc._passes.rewriting import Rewriter
 from rnnc._trace import Tensor
+from rnnc._trace.tensor import emit
+
+_WIDENING_LAYERS = ("cumsum", "in_double")
+_EXPONENTS = np.arange(-126, 127)
 
 
-def without_doubles(program: Program) -> Program:
+def refuse_doubles(program: Program) -> None:
     for port, type in zip(program.inputs, program.graph.input_types):
         if type.dtype == DOUBLE:
             raise _refusal(f"the input {port.name!r} is")
-    graph = rewrite(program.graph, _replace_widened)
-    for node in graph.walk():
+    _refuse_layers(program.graph)
+
+
+def _refuse_layers(graph: Graph) -> None:
+    for node in graph.nodes:
         if any(value.type.dtype == DOUBLE for value in node.outputs):
             raise _refusal(f"the layer {node.source!r} works in" if node.source else "the model works in")
-    return replace(program, graph=graph)
+        if not (isinstance(node.op, ops.Composite) and node.op.name in _WIDENING_LAYERS):
+            for body in node.op.graphs:
+                _refuse_layers(body)
 
 
 def _refusal(subject: str) -> UnsupportedError:
@@ -33,44 +48,98 @@ def _refusal(subject: str) -> UnsupportedError:
     )
 
 
-def _replace_widened(rewriter: Rewriter, node: Node, operands: list[Tensor]) -> Sequence[Tensor] | None:
-    match node.op:
-        case ops.Composite(name, _, attributes, body) if any(
-            value.type.dtype == DOUBLE for inner in body.walk() for value in inner.outputs
-        ):
-            options = dict(attributes)
-            if name not in ("cumsum", "in_double") or any(x.dtype == DOUBLE for x in operands):
-                return rewriter.replay(body, operands)
-            if options.get("function") == "add":
-                return _compensated_cumsum(operands[0], options["exclusive"], options["reverse"])
-            return Rewriter(_in_float32).replay(body, operands)
-    return None
+def with_pairs(program: Program) -> Program:
+    """Ports change too, since a stream keeps its running totals in float64."""
+
+    def narrowed(ports: Sequence[Port]) -> tuple[Port, ...]:
+        return tuple(replace(port, dtype="float32") if port.dtype == "float64" else port for port in ports)
+
+    def emulated(*inputs: Tensor) -> list[Tensor]:
+        return Rewriter(_emulate).replay(program.graph, inputs)
+
+    types = [TensorType(FLOAT, (*x.shape, 2)) if x.dtype == DOUBLE else x for x in program.graph.input_types]
+    graph = traced(emulated, types)
+    return replace(program, graph=graph, inputs=narrowed(program.inputs), outputs=narrowed(program.outputs))
 
 
-def _in_float32(rewriter: Rewriter, node: Node, operands: list[Tensor]) -> Sequence[Tensor] | Tensor | None:
+def _emulate(rewriter: Rewriter, node: Node, operands: list[Tensor]) -> Sequence[Tensor] | Tensor | None:
+    inner = (each for body in node.op.graphs for each in body.walk())
+    if not any(x.type.dtype == DOUBLE for each in (node, *inner) for x in (*each.inputs, *each.outputs)):
+        return None
     match node.op:
-        case ops.Elementwise("to_double" | "to_float"):
-            return t.cast(operands[0], FLOAT)
-        case ops.Constant(array) if array.dtype == np.float64:
-            return t.as_tensor(array, FLOAT)
+        case ops.Scan() | ops.Cond():
+            return None
         case ops.Composite(body=body):
             return rewriter.replay(body, operands)
-    return None
+        case ops.Constant(array):
+            return _constant(array)
+        case ops.Broadcast(shape) | ops.Reshape(shape):
+            return rewriter.emit(replace(node.op, shape=(*shape, 2)), operands)
+        case ops.Elementwise("select"):
+            return t.where(t.expand_dims(operands[0], -1), *operands[1:])
+        case ops.Elementwise(function) if function in _FUNCTIONS:
+            return _FUNCTIONS[function](*operands)
+        case ops.Elementwise("to_double"):
+            return _exact(t.cast(operands[0], FLOAT))
+        case ops.Elementwise("to_float"):
+            return operands[0][..., 0]
+    rounded = [x[..., 0] if type.dtype == DOUBLE else x for x, type in zip(operands, node.input_types)]
+    (y,) = rewriter.emit(node.op, rounded)
+    return _exact(y) if node.outputs[0].type.dtype == DOUBLE else y
 
 
-def _compensated_cumsum(x: Tensor, exclusive: bool, reverse: bool) -> list[Tensor]:
-    """The total is a pair: its nearest float32, and what that leaves over."""
-
-    def step(state: list[Tensor], items: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        rounded, lost = _exact_sum(state[0], items[0])
-        total, rest = _exact_sum(rounded, lost + state[1])
-        return [total, rest], [state[0] if exclusive else total]
-
-    return t.scan(step, [t.zeros(x.shape[1:])] * 2, [x], reverse=reverse)[1]
+def _constant(array: Array) -> Tensor:
+    with np.errstate(all="ignore"):
+        high = array.astype(np.float32)
+        return t.as_tensor(np.stack([high, np.where(np.isfinite(high), array - high, 0)], -1))
 
 
-def _exact_sum(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Knuth's two-sum: the rounded sum, and its rounding error."""
-    total = a + b
-    share = total - a
-    return total, t.where(abs(total) < np.inf, (a - (total - share)) + (b - share), 0)
+def _exact(x: Tensor) -> Tensor:
+    return t.stack([x, t.zeros(x.shape)], -1)
+
+
+def _pair(large: Tensor, small: Tensor) -> Tensor:
+    """The sum of a result and a correction, which means nothing once either has overflowed."""
+    small = t.where(abs(small) < math.inf, small, 0)
+    high = large + small
+    return t.stack([high, t.where(abs(high) < math.inf, small - (high - large), 0)], -1)
+
+
+def _add(a: Tensor, b: Tensor) -> Tensor:
+    """Knuth's two-sum gives the rounding error of the first parts."""
+    x, y = a[..., 0], b[..., 0]
+    share = (x + y) - x
+    return _pair(x + y, (x - ((x + y) - share)) + (y - share) + (a[..., 1] + b[..., 1]))
+
+
+def _multiply(a: Tensor, b: Tensor) -> Tensor:
+    """Dekker's product gives that error from each factor's leading bits and the rest."""
+    x, y = a[..., 0], b[..., 0]
+    lead_x, lead_y = t.rounded_to(x, "bfloat16"), t.rounded_to(y, "bfloat16")
+    rest_x, rest_y = x - lead_x, y - lead_y
+    error = lead_x * lead_y - x * y + lead_x * rest_y + rest_x * lead_y + rest_x * rest_y
+    return _pair(x * y, error + (x * b[..., 1] + a[..., 1] * y))
+
+
+def _divide(a: Tensor, b: Tensor) -> Tensor:
+    quotient = a[..., 0] / b[..., 0]
+    return _pair(quotient, _add(a, -_multiply(b, _exact(quotient)))[..., 0] / b[..., 0])
+
+
+def _log(a: Tensor) -> Tensor:
+    """The nearest power of two is taken out, and its logarithm is added as a pair."""
+    x = a[..., 0]
+    exponent = t.cast(t.round(t.log(x) / math.log(2)), t.INT)
+    row = t.clip(exponent, _EXPONENTS[0], _EXPONENTS[-1]) - _EXPONENTS[0]
+    power, whole = (emit(ops.Take(0), _constant(y), row) for y in (2.0**_EXPONENTS, math.log(2) * _EXPONENTS))
+    return _add(whole, _pair(t.log(x / power[..., 0]), a[..., 1] / x))
+
+
+_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "add": _add,
+    "sub": lambda a, b: _add(a, -b),
+    "neg": lambda a: -a,
+    "mul": _multiply,
+    "div": _divide,
+    "log": _log,
+}

@@ -1,6 +1,6 @@
 """Other forms for what TensorRT rejects."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +9,7 @@ import numpy as np
 from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._errors import UnsupportedError
-from rnnc._exporters.preparation import Bounds
+from rnnc._exporters.preparation import LONGEST_PLAIN_SUM, Bounds
 from rnnc._ir import dims
 from rnnc._ir.graph import Graph, Node
 from rnnc._ir.program import Port, Program
@@ -34,16 +34,30 @@ def with_wide_ports(program: Program) -> Program:
     return replace(program, inputs=widened(program.inputs), outputs=widened(program.outputs))
 
 
-def adapt(graph: Graph, bounds: Bounds, ones: Collection[str] = ()) -> Graph:
-    """`ones` names the sizes that the profile holds at 1."""
-    for rule in (
-        _exact_fmod,
-        partial(_avoid_empty, bounds),
-        partial(_avoid_one_row, dict.fromkeys(ones, 1)),
-        _adapt,
-    ):
+def adapt(graph: Graph, bounds: Bounds, greatest: Mapping[str, int] | None = None) -> Graph:
+    """`greatest` gives the most that the profile allows of each size."""
+    sizes = greatest or {}
+    ones = {name: size for name, size in sizes.items() if size == 1}
+    first = (_exact_fmod, partial(_sum_in_blocks, sizes))
+    for rule in (*first, partial(_avoid_empty, bounds), partial(_avoid_one_row, ones), _adapt):
         graph = rewrite(graph, rule)
     return graph
+
+
+def _sum_in_blocks(
+    greatest: Mapping[str, int], rewriter: Rewriter, node: Node, operands: list[Tensor]
+) -> Tensor | None:
+    """TensorRT does not say in what order it adds, and a long sum taken term by term loses its digits."""
+    if not (isinstance(node.op, ops.Reduce) and node.op.function == "add" and operands[0].dtype == t.FLOAT):
+        return None
+    (x,), axes = operands, node.op.axes
+    terms = dims.product(x.shape[axis] for axis in axes)
+    if not dims.at_least(dims.substitute(terms, greatest), 4 * LONGEST_PLAIN_SUM):
+        return None
+    kept, blocks = node.outputs[0].type.shape, dims.ceildiv(terms, LONGEST_PLAIN_SUM)
+    rows = t.reshape(t.transpose(x, sorted(range(x.ndim), key=axes.__contains__)), [*kept, terms])
+    rows = t.pad(rows, [(0, blocks * LONGEST_PLAIN_SUM - terms)])
+    return t.sum(t.sum(t.reshape(rows, [*kept, blocks, LONGEST_PLAIN_SUM]), -1), -1)
 
 
 def _exact_fmod(rewriter: Rewriter, node: Node, operands: list[Tensor]) -> Tensor | None:

@@ -8,13 +8,20 @@ from tvm import tirx
 from rnnc import _ops as ops
 from rnnc._exporters.tvm.kernel import Expr, Item, Kernel, integer, literal, rule
 from rnnc._ir.graph import Node
-from rnnc._ir.types import BOOL, DOUBLE, FLOAT, FLOATS, INT, DType
+from rnnc._ir.types import BOOL, DOUBLE, FLOAT, INT, DType
 
 
 @rule(ops.Elementwise)
 def _elementwise(k: Kernel, node: Node, op: ops.Elementwise, xs: Sequence[Item]) -> Item:
     apply = function(op.function, xs[-1].type.dtype)
+    if apply is _tanh:  # it repeats its operand many times
+        xs = [k.stored(xs[0])]
     return Item(node.outputs[0].type, lambda index: apply(*(x.at(index) for x in xs)))
+
+
+def _rounded_product(a: Expr, b: Expr) -> Expr:
+    """The choice keeps LLVM from fusing it with a later sum, which could make a variance negative."""
+    return tirx.Select(tirx.isnan(a * b), _like(a, math.nan), a * b)
 
 
 def function(name: str, dtype: DType) -> Callable[..., Expr]:
@@ -42,6 +49,15 @@ def _rounded(digits: int, least_exponent: int, largest: float) -> Callable[[Expr
         return tirx.Cast("float32", tirx.Select(overflows, near * _like(wide, math.inf), near))
 
     return rounded
+
+
+def _tanh(x: Expr) -> Expr:
+    """For float32, where it is faster than libm's. The series does not cancel near zero."""
+    square, series = x * x, _like(x, 62 / 2835)
+    for coefficient in (-17 / 315, 2 / 15, -1 / 3, 1):
+        series = series * square + _like(x, coefficient)
+    far = _like(x, 1) - _like(x, 2) / (tirx.exp(x + x) + _like(x, 1))
+    return tirx.Select(square < _like(x, 1 / 16), x * series, far)
 
 
 def _passing_nan(is_chosen: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
@@ -77,6 +93,7 @@ _ANY_FLOAT: dict[str, Callable[..., Expr]] = {
     **{
         name: getattr(tirx, name) for name in ("sqrt", "floor", "ceil", "exp", "log", "sigmoid", "sin", "cos")
     },
+    "mul": _rounded_product,
     "div": tirx.Div,
     "max": _passing_nan(tirx.GT),
     "min": _passing_nan(tirx.LT),
@@ -87,7 +104,8 @@ _ANY_FLOAT: dict[str, Callable[..., Expr]] = {
     "to_int": _to_int,
 }
 _BY_TYPE: dict[DType, dict[str, Callable[..., Expr]]] = {
-    **{dtype: _ANY_FLOAT | {name: _from_libm(name, dtype) for name in _LIBM} for dtype in FLOATS},
+    FLOAT: _ANY_FLOAT | {name: _from_libm(name, FLOAT) for name in _LIBM} | {"tanh": _tanh},
+    DOUBLE: _ANY_FLOAT | {name: _from_libm(name, DOUBLE) for name in _LIBM},
     INT: {
         **{name: getattr(tirx, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
         "div": _quotient,
