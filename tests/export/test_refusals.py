@@ -167,7 +167,9 @@ def test_a_stream_refuses_a_bad_id(target, tmp_path):
 
 
 def test_an_export_that_is_compiled_again_refuses_the_same():
-    program = programs.program(lambda x, n: cell("gru", x[2] + x + lookup(n), n, reset_after=True))
+    program = programs.program(
+        lambda x, n: cell("gru", x[2] + t.max(x, 1, True) + lookup(n), n, reset_after=True)
+    )
     engine = rnnc.compile(to_model(program, Dialect()), (X, np.array([1, 1])))
     assert_accepts(engine, program, X, np.array([5, 1]))
     for arrays in ((X, np.array([1, -1])), (X[:2], np.array([1, 1]))):

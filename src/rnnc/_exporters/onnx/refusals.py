@@ -101,7 +101,7 @@ def accepted(w: Writer, rules: Sequence[tuple[str, Item]]) -> Item:
         if w.dialect.tensorrt:  # it reports no bad position
             return holds.name
         table = w.node("Unsqueeze", holds.name, w.constant([0]))
-        position = w.cast(w.node("Not", holds.name), np.int64)
+        position = w.node("Where", holds.name, w.constant(0), w.constant(1))
         with w.named(rule[:_LONGEST_RULE]):
             return w.node("Gather", table, position, axis=0)
 
