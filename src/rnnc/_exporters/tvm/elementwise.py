@@ -104,7 +104,7 @@ _ANY_FLOAT: dict[str, Callable[..., Expr]] = {
     "to_int": _to_int,
 }
 _BY_TYPE: dict[DType, dict[str, Callable[..., Expr]]] = {
-    FLOAT: _ANY_FLOAT | {name: _from_libm(name, FLOAT) for name in _LIBM} | {"tanh": _tanh},
+    FLOAT: {**_ANY_FLOAT, **{name: _from_libm(name, FLOAT) for name in _LIBM}, "tanh": _tanh},
     DOUBLE: _ANY_FLOAT | {name: _from_libm(name, DOUBLE) for name in _LIBM},
     INT: {
         **{name: getattr(tirx, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
