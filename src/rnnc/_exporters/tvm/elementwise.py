@@ -103,9 +103,15 @@ _ANY_FLOAT: dict[str, Callable[..., Expr]] = {
     "round_bfloat": _rounded(8, -126, 2.0**128 - 2.0**120),
     "to_int": _to_int,
 }
+
+
+def _with_libm(dtype: DType, **own: Callable[..., Expr]) -> dict[str, Callable[..., Expr]]:
+    return _ANY_FLOAT | {name: _from_libm(name, dtype) for name in _LIBM} | own
+
+
 _BY_TYPE: dict[DType, dict[str, Callable[..., Expr]]] = {
-    FLOAT: {**_ANY_FLOAT, **{name: _from_libm(name, FLOAT) for name in _LIBM}, "tanh": _tanh},
-    DOUBLE: _ANY_FLOAT | {name: _from_libm(name, DOUBLE) for name in _LIBM},
+    FLOAT: _with_libm(FLOAT, tanh=_tanh),
+    DOUBLE: _with_libm(DOUBLE),
     INT: {
         **{name: getattr(tirx, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
         "div": _quotient,
