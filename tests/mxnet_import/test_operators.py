@@ -58,3 +58,7 @@ def test_functions_at_extreme_values(recorded, dtype):
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "int32", "int64"])
 def test_integers_wrap_round(recorded, dtype):
     assert not wrong_results(recorded / dtype, LISTS["OF_INTEGERS"])
+
+
+def test_a_gluon_block_in_float64_takes_float64(recorded):
+    assert not wrong_results(recorded / "float64", ["y", "h"], native=True, floor=1e-13)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from rnnc._errors import FormatError
+from rnnc._importers.mxnet.elements import declare_doubles
 from rnnc._importers.mxnet.params import SIGNATURE, read_params
 from rnnc._importers.mxnet.symbol import Graph, Node, read_symbol
 from rnnc._importers.reading import reading
@@ -38,6 +39,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     weights = {} if params is None else read_params(params)
     with reading(f"a weight that {params} holds gate by gate"):
         _repack(graph, weights)
+    declare_doubles(graph, weights)
     return Checkpoint(graph, weights, symbol, params)
 
 

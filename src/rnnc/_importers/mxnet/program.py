@@ -1,6 +1,6 @@
 """From a checkpoint and the user's options to a program."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -11,9 +11,8 @@ from rnnc._errors import InputError
 from rnnc._importers.inputs import inputs_of
 from rnnc._importers.mxnet import interface
 from rnnc._importers.mxnet.checkpoint import read_checkpoint
+from rnnc._importers.mxnet.elements import Integers, typed
 from rnnc._importers.mxnet.ordering import step_by_step
-from rnnc._importers.mxnet.params import TYPES
-from rnnc._importers.mxnet.symbol import Node
 from rnnc._importers.mxnet.walker import Walker, has_open_axes, reads, refuse_unsupported
 from rnnc._importers.options import Options
 from rnnc._importers.signature import check_names, example_arrays
@@ -54,10 +53,13 @@ def import_checkpoint(path: Path, options: Options) -> Program:
     stored = {name: x for name, x in (checkpoint.weights | pinned).items() if name in variables}
     constants = {name: _widened(x) for name, x in stored.items() if name not in names}
     is_open = has_open_axes(nodes)
+    results: list[Tensor] = []
 
     def function(*tensors: Tensor, types_only: bool = False) -> Sequence[Tensor]:
         values = {
-            name: t.typed_constant(x) if name in pinned else as_weight(x, name, name)
+            name: t.typed_constant(x)
+            if name in pinned
+            else typed(as_weight(x, name, name), stored[name].dtype.name)
             for name, x in constants.items()
         } | dict(zip(names, tensors))
         for name in (*names, *pinned):
@@ -70,7 +72,8 @@ def import_checkpoint(path: Path, options: Options) -> Program:
 
         if is_open:
             walker.axes.settle(run)
-        return run()
+        results[:] = run()
+        return results
 
     try:
         # Each axis that gets settled starts the trace again, and a cell's states have many.
@@ -78,10 +81,9 @@ def import_checkpoint(path: Path, options: Options) -> Program:
         traced, guards = t.trace(function, sketch.input_types, given.hints, given.keep, given.declared)
     except IllTypedError as error:
         raise IllTypedError(f"{error}. Check the inputs' shapes, which an MXNet file does not hold") from None
-    widths = _integer_types(nodes, stored)
     outputs = [
-        Port(name, widths.get(node, "int64") if y.type.dtype == t.INT else y.type.dtype.value)
-        for (name, (node, _)), y in zip(wanted.items(), traced.outputs)
+        Port(name, y.element if isinstance(y, Integers) else y.dtype.value)
+        for name, y in zip(wanted, results)
     ]
     return Program(
         traced,
@@ -96,16 +98,3 @@ def import_checkpoint(path: Path, options: Options) -> Program:
 def _widened(array: Array) -> Array:
     with np.errstate(over="ignore", invalid="ignore"):
         return array.astype(DType.of(array.dtype).numpy, copy=False)
-
-
-def _integer_types(nodes: Sequence[Node], stored: Mapping[str, Array]) -> dict[Node, str]:
-    """The type that a node's results have if they are integers: the one it names, or its first operand's."""
-    found: dict[Node, str] = {}
-    for node in nodes:
-        own = "int64" if node.op in ("shape_array", "size_array") else node.attributes.get("dtype")
-        if node.is_variable:
-            own = stored[node.name].dtype.name if node.name in stored else interface.dtype_of(node)
-        inherited = (found[source] for source, _ in node.inputs if source in found)
-        if (width := own if own in TYPES else next(inherited, None)) and "int" in width:
-            found[node] = width
-    return found
