@@ -16,6 +16,7 @@ import pytest
 import torch
 from frameworks import require
 from helpers import assert_close
+from onnx_models import model_of
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import rnnc
@@ -154,6 +155,17 @@ def test_the_type_of_a_result_does_not_depend_on_the_batch(stage_of):
     for result, x in zip(parquet.read_table(stored).to_pylist(), rows, strict=True):
         for name, expected in zip("abcdef", [x.sum(), x.sum(0), x > 0, x[1:], x.argmax(1), x[:, 0]]):
             assert_close(np.asarray(result[name]), expected)
+
+
+def test_float64_columns_keep_every_digit(stage_of):
+    model = model_of("""(double[batch, time] x) => (a, b) {
+        a = Sub(x, start)  b = ReduceMax<axes = [1], keepdims = 0>(x)
+    }""", start=np.float64(1.7e9))  # fmt: skip
+    rows = [1.7e9 + np.arange(n) * 0.001 for n in (4, 2)]
+    stage = stage_of(rnnc.compile(model, threads=1), "ab")
+    for result, x in zip(stage(require("pyarrow").table({"x": rows})).to_pylist(), rows, strict=True):
+        np.testing.assert_array_equal(result["a"], x - 1.7e9, strict=True)
+        assert result["b"] == x[-1]
 
 
 def test_columns_of_lists_and_columns_that_do_not_fit(compiled, stage_of):
