@@ -17,6 +17,7 @@ from rnnc._importers.pytorch.storage import Row, Storage, View, look, write_back
 from rnnc._importers.weights import as_weight
 from rnnc._ir.dims import Dim
 from rnnc._ir.types import Array, DType, TensorType
+from rnnc._library import casts
 from rnnc._trace import Tensor
 
 if TYPE_CHECKING:
@@ -36,6 +37,13 @@ def element_type(dtype: Any) -> DType:
     if dtype.is_complex:
         raise refusal("complex numbers are not supported")
     return t.FLOAT if dtype.is_floating_point else t.BOOL if dtype == torch.bool else t.INT
+
+
+def held_as(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x` cast to `dtype`, so rounded or wrapped round, in the graph's type for that."""
+    if element_type(dtype) == t.FLOAT and dtype.itemsize == 1:
+        raise refusal(f"a cast to {dtype} is not supported; compile the model as it was before quantising")
+    return casts.converted(x, str(dtype).removeprefix("torch."))
 
 
 def to_array(tensor: torch.Tensor) -> Array:
@@ -81,7 +89,7 @@ class Proxy(torch.Tensor):
         with torch._C.DisableTorchFunction():
             self: Proxy = torch.Tensor._make_wrapper_subclass(Proxy, (), dtype=widest)
         self.memory, self.views, self.form, self.packing = memory, views, form, None
-        self.width = dtype if dtype and form.dtype == t.INT == element_type(dtype) else widest
+        self.width = dtype if dtype and form.dtype == element_type(dtype) else widest
         self.scope = next(reversed(session().bodies), None)
         return self
 
