@@ -16,7 +16,7 @@ from rnnc._importers.pytorch.stand_ins import StandInType
 def _construct(real: Any, *args: Any, **kwargs: Any) -> Any:
     if not is_tracing() or not args:
         return real(*args, **kwargs)
-    dtype = torch.float32 if real is torch.Tensor else real.dtype
+    dtype = torch.get_default_dtype() if real is torch.Tensor else real.dtype
     is_count = isinstance(args[0], Proxy) and not args[0].ndim and args[0].form.dtype == t.INT  # from item()
     if is_count or isinstance(args[0], int | torch.Size | Shape):
         return torch.empty(*args, dtype=dtype)

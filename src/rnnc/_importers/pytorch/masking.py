@@ -79,5 +79,7 @@ def apply(name: str, func: Any, args: Any, kwargs: Any) -> Any:
     if name in ("sum", "mean"):
         total = t.sum(first.over(0))
         count = t.sum(first.mask) * dims.product(first.whole.form.shape[first.mask.ndim :])
-        return Proxy.of(total if name == "sum" else total / count)
+        return Proxy.of(
+            total if name == "sum" else total / count, first.width if total.dtype.is_float else None
+        )
     return Masked.around(Masked.call_on_wholes(func, args, kwargs), first.mask)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from fractions import Fraction
 from functools import partial
 from typing import Any, TypeAlias
@@ -30,7 +30,7 @@ _UFUNCS = {
 _LARGEST_DENOMINATOR = 1 << 12
 _SIZES_TRIED = 1 << 14  # how doubles round repeats with each power of two
 
-Formula: TypeAlias = Callable[[Mapping[str, int]], Any]  # of the value of each symbol
+Formula: TypeAlias = Callable[[Callable[[Dim], Any]], Any]  # given what gives the value of a size
 
 
 def number(dim: Dim) -> Any:
@@ -88,8 +88,10 @@ class _Symbolic:
         return getattr(ufunc, method)(*plain, **kwargs)
 
     def tensor(self) -> Tensor:
-        scalar = steps.as_scalar(self.dim)
-        return scalar if type(self) is Size else scalar / self.divisor
+        """A float is a double, rounded step by step as Python would."""
+        if type(self) is Size:
+            return steps.as_scalar(self.dim)
+        return t.as_tensor(self.formula(lambda dim: t.cast(steps.as_scalar(dim), t.DOUBLE)), t.DOUBLE)
 
     def __repr__(self) -> str:
         return str(self.dim) if self.divisor == 1 else f"({self.dim})/{self.divisor}"
@@ -104,9 +106,11 @@ class _Symbolic:
         return hash(float(self))
 
     def __float__(self) -> float:
-        use = "a size as a Python float"
-        sizes = {item.name: fixed(dims.from_atom(item), use) for item in dims.symbols(self.dim)}
-        return float(self.formula(sizes))
+        def fixed_value(dim: Dim) -> int:
+            use = "a size as a Python float"
+            return dims.evaluate(dim, {x.name: fixed(dims.from_atom(x), use) for x in dims.symbols(dim)})
+
+        return float(self.formula(fixed_value))
 
     def __int__(self) -> int:
         return int(float(self))
@@ -121,11 +125,13 @@ class _Symbolic:
         return self._whole(math.ceil, dims.ceildiv(self.dim, self.divisor))
 
     def _whole(self, function: Callable[[float], int], exact: Dim) -> Any:
+        return number(exact) if self.rounds_to(function, exact) else function(float(self))
+
+    def rounds_to(self, function: Callable[[float], int], exact: Dim) -> bool:
         """One rounding never crosses a whole number."""
-        is_safe = self.roundings < 2 or _rounds_alike(
-            partial(dims.evaluate, exact), lambda sizes: function(self.formula(sizes)), self.dim
+        return self.roundings < 2 or _rounds_alike(
+            lambda sizes: sizes(exact), lambda sizes: function(self.formula(sizes)), self.dim
         )
-        return number(exact) if is_safe else function(float(self))
 
     def __trunc__(self) -> Any:
         return self.__floor__() if self.divisor == 1 or _compare("ge", self.dim) else self.__ceil__()
@@ -148,7 +154,7 @@ class _Symbolic:
 
 class Size(_Symbolic, torch.SymInt):
     def __init__(self, dim: Dim) -> None:
-        self.dim, self.divisor, self.formula, self.roundings = dim, 1, partial(dims.evaluate, dim), 0
+        self.dim, self.divisor, self.formula, self.roundings = dim, 1, lambda sizes: sizes(dim), 0
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -189,6 +195,15 @@ def is_symbolic(value: Any) -> bool:
     return type(value) in (Size, Ratio)
 
 
+def whole_above(value: Size | Ratio, step: float) -> Dim | None:
+    """ceil(value / step) as Python computes it, if a formula in the sizes gives that."""
+    quotient = value / step if _fraction(step) else None
+    if type(quotient) is not Ratio:
+        return None
+    exact = dims.ceildiv(quotient.dim, quotient.divisor)
+    return exact if quotient.rounds_to(math.ceil, exact) else None
+
+
 def _fraction(value: Any) -> tuple[Dim, int] | None:
     """A float counts as the simple fraction that it is nearest to, such as 7/10."""
     if is_symbolic(value):
@@ -209,17 +224,17 @@ def _roundings(value: Any) -> int:
     )
 
 
-def _in_python(value: Any, sizes: Mapping[str, int]) -> Any:
+def _in_python(value: Any, sizes: Callable[[Dim], Any]) -> Any:
     return value.formula(sizes) if is_symbolic(value) else value
 
 
 def _rounds_alike(exact: Formula, rounded: Formula, *mentioned: Dim) -> bool:
     """Whether fractions and doubles give one answer. They may not: int(90 * 0.7) is 62."""
     names = [item.name for item in dims.symbols(*mentioned)]
-    trials = (dict.fromkeys(names, size) for size in range(1, _SIZES_TRIED))
+    trials = (partial(dims.evaluate, values=dict.fromkeys(names, size)) for size in range(1, _SIZES_TRIED))
     try:
         return len(names) < 2 and all(exact(sizes) == rounded(sizes) for sizes in trials)
-    except ZeroDivisionError:
+    except (ZeroDivisionError, KeyError):  # a size that cancels out still affects the rounding
         return False
 
 
@@ -236,11 +251,11 @@ def _combine(name: str, a: Any, b: Any) -> Any:
     roundings = _roundings(a) + _roundings(b)
     may_jump = roundings > 1 if name in _COMPARISONS else roundings and name in ("floordiv", "mod")
 
-    def formula(sizes: Mapping[str, int]) -> Any:
+    def formula(sizes: Callable[[Dim], Any]) -> Any:
         return function(_in_python(a, sizes), _in_python(b, sizes))
 
-    def exact(sizes: Mapping[str, int]) -> Any:
-        return function(*(Fraction(dims.evaluate(x[0], sizes), x[1]) for x in (left, right) if x))
+    def exact(sizes: Callable[[Dim], Any]) -> Any:
+        return function(*(Fraction(sizes(x[0]), x[1]) for x in (left, right) if x))
 
     if left and right:
         (p, q), (r, s) = left, right

@@ -42,8 +42,8 @@ class Packing:
         if (order is None) != self.is_sorted or (order is not None and not getattr(order, "packing", None)):
             raise refusal("a PackedSequence is rebuilt in another order; pass on all its other fields")
 
-    def packed(self, x: Tensor) -> Proxy:
-        data = Proxy.of(t.reshape(x, [self.steps * self.batch, *x.shape[2:]]))
+    def packed(self, x: Tensor, width: torch.dtype) -> Proxy:
+        data = Proxy.of(t.reshape(x, [self.steps * self.batch, *x.shape[2:]]), width)
         data.packing = self
         return data
 
@@ -66,10 +66,13 @@ class Packing:
         if not results:
             return
         sources = {x.read().value: x.packing for x in operands}
+        inside: dict[Value, int | None] = {}  # the inputs of the composed functions that are looked into
 
         @cache
         def rows_axis(value: Value) -> int | None:
             node = value.node
+            if value in inside:
+                return inside[value]
             if value in sources or node is None:
                 packing = sources.get(value)
                 if packing is not None and packing.lengths.value is not self.lengths.value:
@@ -78,6 +81,9 @@ class Packing:
             axes = [rows_axis(operand) for operand in node.inputs]
             if all(axis is None for axis in axes):
                 return None
+            if isinstance(node.op, Composite) and node.op.name == "in_double":
+                inside.update(zip(node.op.body.inputs, axes))
+                return rows_axis(node.op.body.outputs[0])
             if isinstance(node.op, Composite) and node.op.name in ("softmax", "log_softmax", "layer_norm"):
                 attributes = dict(node.op.attributes)
                 if axes[0] not in attributes.get("axes", [attributes.get("axis")]):
@@ -111,7 +117,8 @@ def pack(input: torch.Tensor, lengths: Any, batch_first: bool = False, enforce_s
     x = t.moveaxis(tensor_of(input), 1, 0) if batch_first else tensor_of(input)
     counts = t.with_shape(counts, [x.shape[1]], "each sequence has one length")
     packing = Packing(counts, x.shape[0], enforce_sorted)
-    data = packing.packed(packing.filled(x, 0) if x.dtype == t.INT else x)  # padding need not be a valid id
+    x = packing.filled(x, 0) if x.dtype == t.INT else x  # padding need not be a valid id
+    data = packing.packed(x, proxy_of(input).width)
     if enforce_sorted:
         return PackedSequence._make((data, packing.batch_sizes, None, None))
     order = useless(f"the order in which a packed sequence is sorted is used; {_REMEDY}")
@@ -139,7 +146,7 @@ def unpack(
     elif (total := integer(total_length)) != packing.steps:
         t.check_range(lengths, 1, total, "length")
         y = t.pad(y, [(0, total - packing.steps), *[(0, 0)] * (y.ndim - 1)], padding_value)
-    return Proxy.of(t.moveaxis(y, 0, 1) if batch_first else y), Proxy.of(lengths)
+    return Proxy.like(t.moveaxis(y, 0, 1) if batch_first else y, sequence.data), Proxy.of(lengths)
 
 
 def in_callers_order(state: Any, permutation: Any) -> Any:

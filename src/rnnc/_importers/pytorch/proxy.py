@@ -29,7 +29,7 @@ _CPU = torch.device("cpu")
 
 
 def element_type(dtype: Any) -> DType:
-    """The graph's type for a torch dtype, or for bool, int or float."""
+    """The graph's type for a torch dtype, or for bool, int or float. Half floats are held as float32."""
     if not isinstance(dtype, torch.dtype):
         return DType.of(dtype)
     if dtype == torch.float64:
@@ -84,6 +84,14 @@ class Proxy(torch.Tensor):
         return self
 
     @staticmethod
+    def like(tensor: Tensor, item: Any, born: int | None = None) -> Proxy:
+        """`tensor`, as what holds things of the kind of `item`: numbers, or tensors of one width."""
+        source = proxy_of(item) if isinstance(item, torch.Tensor) else None
+        self = Proxy.of(tensor, None if source is None else source.width, born)
+        self.holds_numbers = source is None or source.holds_numbers
+        return self
+
+    @staticmethod
     def _made(memory: Storage, views: tuple[View, ...], form: TensorType, dtype: torch.dtype | None) -> Proxy:
         widest = _WIDEST[form.dtype]
         with torch._C.DisableTorchFunction():
@@ -122,7 +130,8 @@ class Proxy(torch.Tensor):
 
     def write(self, value: t.Operand) -> None:
         self._check_scope()
-        value = t.broadcast_to(t.as_tensor(value, self.form.dtype), self.form.shape)
+        value = t.as_tensor(value, self.form.dtype)
+        value = t.broadcast_to(held_as(value, self.width) if value.dtype == t.INT else value, self.form.shape)
         row = self.views[0] if self.views and isinstance(self.views[0], Row) else None
         for count in reversed(range(row is not None, len(self.views))):
             value = write_back(self._through(self.views[:count]), self.views[count], value)
@@ -222,10 +231,10 @@ class Proxy(torch.Tensor):
         return float(self.constant().item())
 
     def __int__(self) -> int:
-        return int(float(self)) if self.form.dtype == t.FLOAT else self.__index__()
+        return int(float(self)) if self.form.dtype.is_float else self.__index__()
 
     def __index__(self) -> int:
-        if self.form.dtype == t.FLOAT:
+        if self.form.dtype.is_float:
             raise TypeError("only integer tensors can be an index")
         if self.read().known is None:
             session().memory.overlay.cover(caller())
@@ -254,10 +263,10 @@ class Proxy(torch.Tensor):
         return Proxy.of(self.read(), self.width)
 
     def __floor__(self) -> Any:
-        return self.floor().long()
+        return self.floor().long().item()
 
     def __ceil__(self) -> Any:
-        return self.ceil().long()
+        return self.ceil().long().item()
 
 
 def proxy_of(tensor: torch.Tensor) -> Proxy:
@@ -300,7 +309,7 @@ def is_numeric(value: Any) -> bool:
 
 
 def tensor_of(value: Any) -> Tensor:
-    """The graph's tensor for a tensor or a number of the model's."""
+    """The graph's tensor for a tensor or a number of the model's. A Python float is a double."""
     if isinstance(value, torch.Tensor):
         return proxy_of(value).read()
-    return value.tensor() if is_symbolic(value) else t.as_tensor(value)
+    return value.tensor() if is_symbolic(value) else t.typed_constant(np.array(value))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NoReturn
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from rnnc import _trace as t
 from rnnc._importers.pytorch.frames import caller, operation, site_of
 from rnnc._importers.pytorch.numbers import Size, dim_of, number
-from rnnc._importers.pytorch.proxy import Proxy, is_numeric, proxy_of, tensor_of
+from rnnc._importers.pytorch.proxy import Proxy, element_type, is_numeric, proxy_of, tensor_of
 from rnnc._importers.pytorch.session import is_tracing, refusal, session
 from rnnc._importers.pytorch.steps import from_front, holds, irregular, steady
 from rnnc._importers.pytorch.storage import flipped
@@ -55,13 +56,18 @@ class Steps(list[Any]):
         return self._at(position)
 
     def stacked(self) -> Tensor:
+        return self.column().read()
+
+    def column(self) -> Proxy:
+        """The items, stacked. It says whether they are numbers, and their width."""
         from rnnc._importers.pytorch.loops.body import Body
 
         body = Body(steady(self.length, "the length of a list"), site_of(caller()))
         with body.running():
-            result = body.result(tensor_of(self.at(body.step)))
+            item = self.at(body.step)
+            result = body.result(tensor_of(item))
         body.close()
-        return result.stacked
+        return Proxy.like(result.stacked, item)
 
     def sliced(self, start: Dim, count: Dim, stride: int) -> Steps:
         source = self._at
@@ -118,8 +124,8 @@ class Range(Steps):
         super().__init__(count, lambda position: number(start + position * stride))
         self._start, self._stride = start, stride
 
-    def stacked(self) -> Tensor:
-        return t.arange(self.length) * self._stride + tensor_of(number(self._start))
+    def column(self) -> Proxy:
+        return Proxy.of_numbers(t.arange(self.length) * self._stride + tensor_of(number(self._start)))
 
     def sliced(self, start: Dim, count: Dim, stride: int) -> Steps:
         return Range(self._start + start * self._stride, count, stride * self._stride)
@@ -179,8 +185,11 @@ class Collected(Steps):
         columns = [p.columns if isinstance(p, Run) else map_leaves(_as_column, p) for p in self.parts]
         return Run(self.length, map_leaves(_joined, *columns))
 
-    def stacked(self) -> Tensor:
-        return tensor_of(self.merged().columns)
+    def column(self) -> Proxy:
+        columns = self.merged().columns
+        if not isinstance(columns, Proxy):
+            raise irregular("a list of the steps is stacked, but its items are not tensors or numbers")
+        return columns
 
     def sliced(self, start: Dim, count: Dim, stride: int) -> Steps:
         def view(x: Tensor) -> Tensor:
@@ -225,7 +234,7 @@ class Collected(Steps):
 
         def blank(x: torch.Tensor) -> Proxy:
             form = proxy_of(x).form
-            column = Proxy.of(t.zeros([run.length, *form.shape], form.dtype), born=run.born)
+            column = Proxy.like(t.zeros([run.length, *form.shape], form.dtype), x, run.born)
             column.scope = None
             return column
 
@@ -252,9 +261,7 @@ def parts_of(items: Any) -> list[Any]:
     steps = as_steps(items)
     if steps is None:
         return list(items)
-    return (
-        list(steps.parts) if isinstance(steps, Collected) else [Run(steps.length, Proxy.of(steps.stacked()))]
-    )
+    return list(steps.parts) if isinstance(steps, Collected) else [Run(steps.length, steps.column())]
 
 
 def rows_of(x: Proxy, axis: int, as_list: bool = False) -> Any:
@@ -275,7 +282,7 @@ def repeated(items: Any, count: Size) -> Collected:
     if items[0] is None:
         return Collected([Blank(length, None, session().tick())])
     x = tensor_of(items[0])
-    return Collected([Run(length, Proxy.of(t.broadcast_to(x, [length, *x.shape])))])
+    return Collected([Run(length, Proxy.like(t.broadcast_to(x, [length, *x.shape]), items[0]))])
 
 
 def as_steps(value: Any) -> Steps | None:
@@ -338,12 +345,19 @@ def _finished_scope(item: Any) -> Any:
 
 
 def _as_column(leaf: Any) -> Any:
-    return Proxy.of(t.expand_dims(tensor_of(leaf), 0)) if is_numeric(leaf) else leaf
+    return Proxy.like(t.expand_dims(tensor_of(leaf), 0), leaf) if is_numeric(leaf) else leaf
 
 
 def _joined(*columns: Any) -> Any:
     if all(isinstance(column, Proxy) for column in columns):
-        return Proxy.of(t.concatenate([column.read() for column in columns]))
+        tensors = [column for column in columns if not column.holds_numbers]
+        if not tensors:
+            return Proxy.of_numbers(t.concatenate([column.read() for column in columns]))
+        width = reduce(torch.promote_types, [column.width for column in tensors])
+        parts = [
+            t.cast(x.read(), element_type(width)) if width.is_floating_point else x.read() for x in columns
+        ]
+        return Proxy.of(t.concatenate(parts), width)
     if any(column is not columns[0] for column in columns):
         raise irregular("the items of a list are of different kinds")
     return columns[0]

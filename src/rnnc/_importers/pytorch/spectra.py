@@ -29,7 +29,8 @@ _PRODUCTS = ("mul", "__mul__", "__rmul__")
 
 def spectrum(real: Proxy, imaginary: Proxy) -> Proxy:
     result = useless("complex numbers are not supported here; take abs(), angle(), .real or .imag first")
-    result.form, result.width, result.parts = real.form, torch.complex64, (real, imaginary)
+    result.form, result.parts = real.form, (real, imaginary)
+    result.width = torch.complex128 if real.width == torch.float64 else torch.complex64
     return result
 
 
@@ -77,15 +78,16 @@ def _istft(
     if return_complex or onesided is False or x.shape[-2] != bins:
         raise TypeError("only a one-sided spectrum of a real signal is supported")
     left = (n_fft - width) // 2
-    taper = functional.pad(torch.ones(width) if window is None else window, [left, n_fft - width - left])
+    real = x.parts[0]
+    taper = functional.pad(real.new_ones(width) if window is None else window, [left, n_fft - width - left])
     with torch._C.DisableTorchFunction():
         units = torch.eye(bins, dtype=torch.complex128)
         norm = "ortho" if normalized else "backward"
-        basis = torch.fft.irfft(torch.cat([units, units * 1j]), n_fft, norm=norm).float()
+        basis = torch.fft.irfft(torch.cat([units, units * 1j]), n_fft, norm=norm).to(real.width)
     frames = torch.cat(x.parts, -2).reshape(-1, 2 * bins, x.shape[-1])
     y = functional.conv_transpose1d(frames, (basis * taper)[:, None], stride=hop)[:, 0]
     overlap = functional.conv_transpose1d(
-        torch.ones(1, 1, x.shape[-1]), taper.square()[None, None], stride=hop
+        taper.new_ones(1, 1, x.shape[-1]), taper.square()[None, None], stride=hop
     )
     start = n_fft // 2 if center else 0
     y = (y / overlap[0])[:, start:]

@@ -136,7 +136,14 @@ def _list(value: Any) -> Any:
 @_stands_for(sum)
 def _sum(value: Any, start: Any = 0) -> Any:
     steps = _symbolic(value)
-    return NotImplemented if steps is None else Proxy.of(t.sum(steps.stacked(), 0)) + start
+    if steps is None:
+        return NotImplemented
+    column = steps.column()
+    return Proxy.like(t.sum(column.read(), 0), column) + start
+
+
+def _as_proxy(value: Any) -> torch.Tensor:
+    return value if isinstance(value, torch.Tensor) else Proxy.of_numbers(tensor_of(value))
 
 
 def _extreme(name: str) -> Callable[..., Any]:
@@ -144,13 +151,14 @@ def _extreme(name: str) -> Callable[..., Any]:
         if kwargs:
             return NotImplemented
         if len(args) == 1 and (steps := _symbolic(args[0])) is not None:
-            return Proxy.of_numbers(t.reduce(name, steps.stacked(), 0))
+            column = steps.column()
+            return Proxy.like(t.reduce(name, column.read(), 0), column)
         values = args[0] if len(args) == 1 and isinstance(args[0], list | tuple) else args
         if len(values) > 1 and any(is_symbolic(x) or isinstance(x, Proxy) for x in values):
             sizes = [size for x in values if (size := dim_of(x)) is not None]
             if len(sizes) == len(values):
                 return number(reduce(getattr(dims, f"{name}imum"), sizes))
-            return Proxy.of_numbers(reduce(getattr(t, f"{name}imum"), map(tensor_of, values)))
+            return reduce(getattr(torch, f"{name}imum"), map(_as_proxy, values))
         return NotImplemented
 
     return extreme
@@ -171,7 +179,9 @@ def _int(value: Any, *rest: Any, **kwargs: Any) -> Any:
 def _float(value: Any) -> Any:
     if is_symbolic(value):
         return Ratio(value.dim, value.divisor, value.formula, value.roundings)
-    return value.float().item() if isinstance(value, Proxy) else NotImplemented
+    if not isinstance(value, Proxy):
+        return NotImplemented
+    return value.item() if value.form.dtype.is_float else value.item() * 1.0
 
 
 def _type(*args: Any, **kwargs: Any) -> Any:
@@ -191,7 +201,8 @@ BUILTINS["type"] = StandInType("type", (), {"real": type, "call": staticmethod(_
 def _mathematical(name: str) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
         if len(args) == 1 + (name == "pow") and any(is_symbolic(x) or isinstance(x, Proxy) for x in args):
-            return getattr(torch, name)(*(Proxy.of(t.cast(tensor_of(x), t.FLOAT)) for x in args)).item()
+            doubles = (Proxy.of_numbers(t.cast(t.reshape(tensor_of(x), ()), t.DOUBLE)) for x in args)
+            return getattr(torch, name)(*doubles).item()
         return getattr(math, name)(*args)
 
     return call

@@ -2,6 +2,7 @@
 
 from rnnc._importers.pytorch.converters import (
     activations,
+    casts,
     creation,
     detaching,
     elementwise,
@@ -9,14 +10,16 @@ from rnnc._importers.pytorch.converters import (
     layers,
     losses,
     products,
+    ranges,
     recurrent,
     reductions,
+    resampling,
     shapes,
     signals,
     spatial,
 )
 
 __all__ = [
-    "activations", "creation", "detaching", "elementwise", "indexing", "layers", "losses", "products",
-    "recurrent", "reductions", "shapes", "signals", "spatial",
+    "activations", "casts", "creation", "detaching", "elementwise", "indexing", "layers", "losses",
+    "products", "ranges", "recurrent", "reductions", "resampling", "shapes", "signals", "spatial",
 ]  # fmt: skip

@@ -7,7 +7,8 @@ from typing import Any
 from torch.nn import functional
 
 from rnnc import _trace as t
-from rnnc._importers.pytorch.registry import Kind, converts, require_inference
+from rnnc._importers.pytorch.converters.casts import as_asked
+from rnnc._importers.pytorch.registry import Kind, Typed, converts, require_inference
 from rnnc._library import activations
 from rnnc._library.norms import per_channel
 from rnnc._trace import Tensor
@@ -41,7 +42,8 @@ converts(functional.threshold)(_SIMPLE["threshold"])  # its own name is another
 @converts("softplus")
 def softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     smooth = activations.softplus(x) if beta == 1 else activations.softplus(x * beta) / beta
-    return smooth if threshold >= 17 else t.where(x * beta > threshold, x, smooth)  # beyond 17 they are equal
+    is_alike = threshold >= 17 and x.dtype == t.FLOAT  # beyond 17, float32 cannot tell them apart
+    return smooth if is_alike else t.where(x * beta > threshold, x, smooth)
 
 
 @converts("prelu")
@@ -63,12 +65,13 @@ def glu(x: Tensor, dim: int = -1) -> Tensor:
     return value * t.sigmoid(gate)
 
 
-def _along(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
-    def convert(x: Tensor, dim: int | None = None, dtype: Any = None, _stacklevel: int = 3) -> Tensor:
+def _along(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Typed]:
+    def convert(x: Tensor, dim: int | None = None, dtype: Any = None, _stacklevel: int = 3) -> Typed:
+        x = t.floating(as_asked(x, dtype))
         if x.ndim == 0:
-            return t.reshape(function(t.reshape(x, [1]), 0), ())
+            return Typed(t.reshape(function(t.reshape(x, [1]), 0), ()), dtype)
         implied = 0 if x.ndim in (1, 3) else 1
-        return function(t.cast(x, t.FLOAT), implied if dim is None else dim)
+        return Typed(function(x, implied if dim is None else dim), dtype)
 
     return convert
 

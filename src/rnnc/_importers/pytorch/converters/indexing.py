@@ -9,7 +9,7 @@ import torch
 from rnnc import _trace as t
 from rnnc._importers.pytorch import steps
 from rnnc._importers.pytorch.converters.creation import from_data
-from rnnc._importers.pytorch.dispatch import lifted, lowered
+from rnnc._importers.pytorch.dispatch import lifted
 from rnnc._importers.pytorch.masking import Masked, selected, selects_by_data
 from rnnc._importers.pytorch.numbers import Size, dim_of, number
 from rnnc._importers.pytorch.proxy import Proxy, proxy_of, tensor_of
@@ -32,7 +32,7 @@ def _items(key: Any, rank: int) -> list[Any]:
     for item in key if isinstance(key, tuple) else [key]:
         if isinstance(item, torch.Tensor | list | tuple | range | np.ndarray):
             is_old_mask = isinstance(item, torch.Tensor) and proxy_of(item).width == torch.uint8
-            item = t.as_tensor(from_data(lowered(item)), t.BOOL if is_old_mask else None)
+            item = t.as_tensor(_index_tensor(item), t.BOOL if is_old_mask else None)
             scalar = item.known if item.ndim == 0 and item.dtype == t.INT else None
             items.append(item if scalar is None else int(scalar))
         elif isinstance(item, bool):
@@ -44,6 +44,10 @@ def _items(key: Any, rank: int) -> list[Any]:
         raise ValueError(f"too many indices for a tensor of {rank} axes")
     place = next((index for index, item in enumerate(items) if item is ...), len(items))
     return [*items[:place], *[slice(None)] * (rank - used), *items[place + 1 :]]
+
+
+def _index_tensor(item: Any) -> Tensor:
+    return (proxy_of(item) if isinstance(item, torch.Tensor) else from_data(item)).read()
 
 
 def _is_mask(item: Any) -> bool:
@@ -189,7 +193,7 @@ def setitem(x: torch.Tensor, key: Any, value: Any) -> None:
     if type(value) is Masked:
         _put_selected(*_basic(proxy_of(x), key), value)
         return
-    values = t.cast(from_data(lowered(value)), proxy_of(x).form.dtype)
+    values = from_data(value, proxy_of(x).width).read()
     if values.type.size == 1 and _fill_moving_slice(proxy_of(x), key, t.reshape(values, ())):
         return
     view, positions = _basic(proxy_of(x), key)
@@ -313,8 +317,9 @@ def scatter_reduce(
         x = scatter(x, dim, index, src if reduce in ("amax", "amin") else int(reduce == "prod"))
     if reduce != "mean":
         return scatter(x, dim, index, src, reduce=reduce)
-    counts = scatter(t.full(x.shape, float(include_self)), dim, index, 1.0, reduce="add")
-    return scatter(x, dim, index, src, reduce="add") / t.maximum(counts, 1)
+    counts = scatter(t.full(x.shape, int(include_self)), dim, index, 1, reduce="add")
+    total, counts = scatter(x, dim, index, src, reduce="add"), t.maximum(counts, 1)
+    return total / counts if x.dtype.is_float else t.floor_divide(total, counts)
 
 
 def _at_positions(x: Tensor, dim: int, index: Tensor, values: Operand, combine: str) -> Tensor:

@@ -6,20 +6,20 @@ from typing import Any
 from rnnc import _trace as t
 from rnnc._importers.pytorch.converters.activations import safe_softmax
 from rnnc._importers.pytorch.converters.shapes import repeat_interleave
-from rnnc._importers.pytorch.registry import converts, require_inference
+from rnnc._importers.pytorch.registry import Kind, converts, require_inference
 from rnnc._ir import dims
 from rnnc._library import activations
 from rnnc._library.einsum import einsum
 from rnnc._trace import Tensor
 
 
-@converts("matmul", "mm", "bmm", "mv", "dot", "__matmul__")
+@converts("matmul", "mm", "bmm", "mv", "dot", "__matmul__", kind=Kind.ARITHMETIC)
 def matmul(x: Tensor, *other: Tensor, **named: Tensor) -> Tensor:
     return t.matmul(x, *other, *named.values())
 
 
 converts("__rmatmul__")(lambda x, other: t.matmul(other, x))
-converts("outer", "ger")(lambda x, vec2: t.expand_dims(x, 1) * vec2)
+converts("outer", "ger", kind=Kind.ARITHMETIC)(lambda x, vec2: t.expand_dims(x, 1) * vec2)
 
 
 @converts("linear")
@@ -71,7 +71,8 @@ def attention(
     if enable_gqa:
         key, value = (repeat_interleave(x, query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     width: dims.Dim = query.shape[-1]
-    scores = (query * (1 / t.sqrt(width) if scale is None else scale)) @ t.moveaxis(key, -1, -2)
+    scale = 1 / t.sqrt(t.as_tensor(width, query.dtype)) if scale is None else scale
+    scores = (query * scale) @ t.moveaxis(key, -1, -2)
     if is_causal:
         visible = t.arange(key.shape[-2]) <= t.expand_dims(t.arange(query.shape[-2]), 1)
         scores = t.where(visible, scores, -math.inf)

@@ -59,8 +59,9 @@ def _layers(kind: str, layer: Layer, input: torch.Tensor, *arguments: Any) -> An
             outputs.append(y)
             finals.append(final)
         x = t.concatenate(outputs, -1)
-    result = packing.packed(x) if packing else lifted(t.moveaxis(x, 0, 1) if batch_first else x)
-    return (result, *lifted([t.stack(column) for column in zip(*finals)]))
+    width = proxy_of(input).width
+    result = packing.packed(x, width) if packing else lifted(t.moveaxis(x, 0, 1) if batch_first else x, width)
+    return (result, *lifted([t.stack(column) for column in zip(*finals)], width))
 
 
 def _step(kind: str, step: Layer, x: Tensor, state: Any, *weights: Tensor | None) -> Any:

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 
 from rnnc import _trace as t
-from rnnc._importers.pytorch.proxy import element_type
-from rnnc._importers.pytorch.registry import Typed, converts, size_of
+from rnnc._importers.pytorch.converters.casts import as_asked
+from rnnc._importers.pytorch.dispatch import Tracer, lifted, lowered
+from rnnc._importers.pytorch.proxy import proxy_of
+from rnnc._importers.pytorch.registry import Kind, Typed, converts, size_of
 from rnnc._ir import dims
-from rnnc._library import indexing
+from rnnc._library import indexing, statistics
 from rnnc._trace import Tensor
 
 Found = namedtuple("Found", ["values", "indices"])
@@ -22,12 +24,8 @@ def _axes(x: Tensor, dim: Any) -> tuple[int, ...]:
     return t.axes_of(None if dim in ((), []) or not x.ndim else dim, x.ndim)
 
 
-def _as(x: Tensor, dtype: Any) -> Tensor:
-    return x if dtype is None else t.cast(x, element_type(dtype))
-
-
 def _total(function: str, x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Typed:
-    return Typed(t.reduce(function, _as(x, dtype), _axes(x, dim), keepdim), dtype)
+    return Typed(t.reduce(function, as_asked(x, dtype), _axes(x, dim), keepdim), dtype)
 
 
 converts("sum")(partial(_total, "add"))
@@ -41,58 +39,49 @@ converts("all")(lambda x, dim=None, keepdim=False: t.min(t.cast(x, t.BOOL), _axe
 
 
 @converts("mean")
-def mean(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
-    return t.mean(x, _axes(x, dim), keepdim)
+def mean(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Typed:
+    return Typed(t.mean(as_asked(x, dtype), _axes(x, dim), keepdim), dtype)
 
 
-@converts("var")
-def var(
-    x: Tensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False, correction: float | None = None
-) -> Tensor:
+def _spread(
+    measure: Callable[..., Tensor],
+    x: Tensor,
+    dim: Any = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    correction: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The variance or the deviation, and the mean."""
     if isinstance(dim, bool):
         dim, unbiased = None, dim
     axes = _axes(x, dim)
-    centred = x - t.mean(x, axes, keepdims=True)
-    freedom = t.as_tensor(dims.product(x.shape[axis] for axis in axes)) - (
-        unbiased if correction is None else correction
+    return measure(x, axes, keepdim, int(unbiased) if correction is None else correction), t.mean(
+        x, axes, keepdim
     )
-    return t.sum(centred * centred, axes, keepdim) / t.maximum(freedom, 0)
 
 
-def _with_mean(
-    finish: Callable[[Tensor], Tensor], x: Tensor, dim: Any = None, *args: Any, **kwargs: Any
-) -> Any:
-    spread = var(x, dim, *args, **kwargs)
-    return finish(spread), t.reshape(mean(x, None if isinstance(dim, bool) else dim), spread.shape)
+for _name, _measure in (("var", statistics.variance), ("std", statistics.deviation)):
+    converts(_name)(lambda *args, _measure=_measure, **kwargs: _spread(_measure, *args, **kwargs)[0])
+    converts(f"{_name}_mean")(partial(_spread, _measure))
 
-
-converts("std")(lambda *args, **kwargs: t.sqrt(var(*args, **kwargs)))
-converts("var_mean")(partial(_with_mean, lambda x: x))
-converts("std_mean")(partial(_with_mean, t.sqrt))
-
-
-@converts("logsumexp")
-def logsumexp(x: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
-    axes = _axes(x, dim)
-    top = t.max(x, axes, keepdims=True)
-    top = t.where(abs(top) == math.inf, 0, top)
-    result = top + t.log(t.sum(t.exp(x - top), axes, keepdims=True))
-    return result if keepdim else t.squeeze(result, *axes)
+converts("logsumexp")(lambda x, dim, keepdim=False: statistics.logsumexp(x, _axes(x, dim), keepdim))
 
 
 @converts(torch.norm, torch.Tensor.norm)
 def norm(x: Tensor, p: Any = "fro", dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
-    axes, p = _axes(x, dim), 2 if p in ("fro", None) else float(p)
+    x, axes, p = as_asked(x, dtype), _axes(x, dim), 2 if p in ("fro", None) else float(p)
     if abs(p) == math.inf:
         return t.reduce("max" if p > 0 else "min", abs(x), axes, keepdim)
     if p == 0:
-        return t.sum(t.cast(x != 0, t.FLOAT), axes, keepdim)
+        return t.sum(t.cast(x != 0, x.dtype), axes, keepdim)
+    if all(x.shape[axis] == 1 for axis in axes):
+        return t.sum(abs(x), axes, keepdim)
     return t.power(t.sum(x * x if p == 2 else t.power(abs(x), p), axes, keepdim), 1 / p)
 
 
 @converts(torch.linalg.vector_norm)
 def vector_norm(x: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
-    return norm(x, ord, dim, keepdim)
+    return norm(x, ord, dim, keepdim, dtype)
 
 
 @converts(torch.linalg.norm)
@@ -101,7 +90,7 @@ def linalg_norm(
 ) -> Tensor:
     if len(_axes(x, dim)) != 1 and ord not in (None, "fro"):
         raise TypeError(f"the matrix norm of order {ord} is not supported")
-    return norm(x, ord, dim, keepdim)
+    return norm(x, ord, dim, keepdim, dtype)
 
 
 @converts("normalize")
@@ -135,17 +124,16 @@ def _position(function: str, x: Tensor, dim: int | None = None, keepdim: bool = 
     return Typed(find(x, dim, keepdim))
 
 
-def _extreme(function: str, x: Tensor, dim: Any = None, keepdim: bool = False, other: Any = None) -> Any:
-    if isinstance(dim, Tensor) or other is not None:
-        a, b = t.promote(x, dim if other is None else other)
-        return t.cast((t.maximum if function == "max" else t.minimum)(a, b), a.dtype)
-    if dim is None:
-        return t.reduce(function, x)
-    return Found(t.reduce(function, x, dim, keepdim), _position(function, x, dim, keepdim))
+def _extreme(name: str, x: torch.Tensor, dim: Any = None, keepdim: bool = False, other: Any = None) -> Any:
+    if isinstance(dim, torch.Tensor) or other is not None:
+        with Tracer():
+            return getattr(torch, f"{name}imum")(x, dim if other is None else other)
+    values = lifted(t.reduce(name, lowered(x), dim, keepdim and dim is not None), proxy_of(x).width)
+    return values if dim is None else Found(values, lifted(_position(name, lowered(x), dim, keepdim)))
 
 
 for _name in ("max", "min"):
-    converts(_name)(partial(_extreme, _name))
+    converts(_name, kind=Kind.RAW)(partial(_extreme, _name))
     converts(f"arg{_name}")(partial(_position, _name))
 
 
@@ -182,23 +170,13 @@ def median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     return Found(t.where(top != top, top, middle.values), middle.indices)
 
 
-converts("cumsum")(lambda x, dim, dtype=None: Typed(indexing.cumsum(_as(x, dtype), dim), dtype))
-converts("cumprod")(
-    lambda x, dim, dtype=None: Typed(indexing.cumsum(_as(x, dtype), dim, function="mul"), dtype)
-)
+def _running(function: str, x: Tensor, dim: int, dtype: Any = None) -> Typed:
+    return Typed(indexing.cumsum(as_asked(x, dtype), dim, function=function), dtype)
 
 
-@converts("logcumsumexp")
-def logcumsumexp(x: Tensor, dim: int) -> Tensor:
-    def step(totals: list[Tensor], items: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        total = logsumexp(t.stack([*totals, *items]), 0)
-        return [total], [total]
-
-    rows = t.moveaxis(x, dim, 0)
-    _, (totals,) = t.scan(step, [t.full(rows.shape[1:], -math.inf)], [rows])
-    return t.moveaxis(totals, 0, dim)
-
-
+converts("cumsum")(partial(_running, "add"))
+converts("cumprod")(partial(_running, "mul"))
+converts("logcumsumexp")(lambda x, dim: statistics.logcumsumexp(x, dim))
 converts("_is_all_true")(lambda x: t.sum(t.cast(~x, t.INT)) == 0)  # torch.distributions checks with it
 
 
@@ -218,7 +196,7 @@ converts("cummax")(partial(_running_extreme, 1))
 converts("cummin")(partial(_running_extreme, -1))
 
 
-@converts("diff")
+@converts("diff", kind=Kind.ARITHMETIC)
 def diff(x: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
     x = t.concatenate([part for part in (prepend, x, append) if part is not None], dim)
     for _ in range(n):

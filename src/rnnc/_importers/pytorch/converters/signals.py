@@ -34,7 +34,10 @@ def stft(
         raise TypeError("align_to_window is not supported")
     width = win_length or n_fft
     left = (n_fft - width) // 2
-    taper = t.pad(t.full([width], 1.0) if window is None else window, [(left, n_fft - width - left)])
+    taper = t.pad(
+        t.full([width], 1, x.dtype) if window is None else t.promote(window, x)[0],
+        [(left, n_fft - width - left)],
+    )
     x = pad(x, [n_fft // 2] * 2, pad_mode) if center else x
     t.require_at_least(x.shape[-1], n_fft, "the signal must fill a frame")
     turns = np.outer(np.arange(n_fft), np.arange(n_fft if onesided is False else n_fft // 2 + 1)) % n_fft
@@ -65,7 +68,7 @@ def irfft(x: torch.Tensor, n: Any = None, dim: int = -1, norm: str | None = None
 def _along(axis: int, parts: list[Tensor], basis: Any) -> list[Tensor]:
     """The parts of a transform. Its input is first cut, or padded with zeros, to fit the basis."""
     frames = t.stack([t.moveaxis(part, axis, -1) for part in parts], -1)
-    y = transformed(t.pad(frames, [(0, len(basis) - frames.shape[-2]), (0, 0)]), t.as_tensor(basis))
+    y = transformed(t.pad(frames, [(0, len(basis) - frames.shape[-2]), (0, 0)]), basis)
     return [t.moveaxis(part, -1, axis) for part in t.moveaxis(y, -1, 0)]
 
 

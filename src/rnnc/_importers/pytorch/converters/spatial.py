@@ -1,8 +1,6 @@
 """Convolution, pooling and resampling, on [batch, channels, *space] with or without the batch."""
 
-import math
 from collections.abc import Callable
-from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -13,7 +11,6 @@ from rnnc._importers.pytorch.registry import converts, per_axis, sizes_of
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 from rnnc._library import convolution, pooling
-from rnnc._library.resize import resize
 from rnnc._trace import Tensor
 
 
@@ -164,52 +161,6 @@ for _name, _convert in _FAMILIES.items():
     for _rank in (1, 2, 3):
         converts(f"{_name}{_rank}d")(partial(_batched, _convert, _rank))
 
-_MODES = {"nearest": "nearest", "nearest-exact": "nearest", "bicubic": "cubic"}
-
-
-@converts("interpolate")
-def interpolate(
-    x: Tensor,
-    size: Any = None,
-    scale_factor: Any = None,
-    mode: str = "nearest",
-    align_corners: bool | None = None,
-    recompute_scale_factor: bool | None = None,
-    antialias: bool = False,
-) -> Tensor:
-    rank = x.ndim - 2
-    scales = per_axis(scale_factor, rank)
-    if size is None:
-        lengths = [_scaled(old, scale) for old, scale in zip(x.shape[2:], scales)]
-    else:
-        lengths = sizes_of((per_axis(size, rank),))
-    if mode == "area":
-        return adaptive_pool("average", rank, x, lengths)
-    coordinates = "asymmetric" if mode == "nearest" else "align_corners" if align_corners else "half_pixel"
-    for axis, (length, scale) in enumerate(zip(lengths, scales), start=2):
-        x = resize(
-            x,
-            axis,
-            length,
-            mode=_MODES.get(mode, "linear"),
-            coordinates=coordinates,
-            scale=None if recompute_scale_factor or align_corners else scale,
-            rounding="round_prefer_ceil" if mode == "nearest-exact" else "floor",
-            cubic=-0.5 if antialias else -0.75,
-            exclude_outside=antialias,
-            antialias=antialias,
-        )
-    return x
-
-
-def _scaled(size: Dim, scale: float) -> Dim:
-    """PyTorch's floor(size * scale), which it works out in double precision."""
-    ratio = Fraction(scale).limit_denominator(1000)
-    multiples = range(ratio.denominator, 4096 * ratio.denominator, ratio.denominator)
-    if isinstance(size, int) or any(math.floor(n * scale) != n * ratio for n in multiples):
-        return math.floor(t.fix(size, f"a size is scaled by {scale}") * scale)
-    return size * ratio.numerator // ratio.denominator
-
 
 @converts("pixel_shuffle")
 def pixel_shuffle(x: Tensor, upscale_factor: int) -> Tensor:
@@ -263,5 +214,5 @@ def fold(
     channels = x.shape[-2] // places.shape[0]
     count = dims.product(x.shape[:-2]) * channels
     parts = t.moveaxis(t.reshape(x, [count, *places.shape]), 0, -1)
-    total = t.transpose(t.scatter(t.zeros([rows * columns, count]), places, parts, "add"))
+    total = t.transpose(t.scatter(t.zeros([rows * columns, count], x.dtype), places, parts, "add"))
     return t.pad(t.reshape(total, [*x.shape[:-2], channels, rows, columns]), [(-top, -top), (-left, -left)])

@@ -137,7 +137,9 @@ class Body:
             with self.running():
                 results = map_leaves(lambda x: self.result(tensor_of(x)) if is_numeric(x) else x, item)
             self.close()
-            columns = map_leaves(lambda y: Proxy.of(y.stacked) if isinstance(y, Result) else y, results)
+            columns = map_leaves(
+                lambda y, x: Proxy.like(y.stacked, x) if isinstance(y, Result) else y, results, item
+            )
             self._gathered[id(item)] = item, columns
             session().unclaimed = [body for body in session().unclaimed if body not in (self, self.partner)]
         return self._gathered[id(item)][1]

@@ -60,10 +60,17 @@ class Carried:
         self.entering.memory.in_doubt, self.entering.holds_numbers = doubt, is_number(before.value)
 
     def leave(self, after: Entry) -> bool:
-        following = _fitted(tensor_of(after.value), self._carry.inner) if is_numeric(after.value) else None
+        keeps_kind = is_numeric(after.value) and self._keeps_kind(after.value)
+        following = _fitted(tensor_of(after.value), self._carry.inner) if keeps_kind else None
         if following is not None:
             self._carry.following, self.kept = following, [after.value]
         return following is not None
+
+    def _keeps_kind(self, value: Any) -> bool:
+        """A Python float and a float64 tensor are held alike, but only the tensor widens what it meets."""
+        if self._carry.inner.dtype == t.DOUBLE:
+            return is_number(value) == self.entering.holds_numbers
+        return not isinstance(value, torch.Tensor) or proxy_of(value).width == self.entering.width
 
     def final(self) -> Any:
         final = Proxy.of(self._carry.final, self._width)
@@ -103,9 +110,11 @@ class Appended:
         if not self._old:
             raise irregular("the first step reads from an empty list", self._body)
         if self._latest is None:
-            initial = map_leaves(tensor_of, Collected(self._old[:: self._order])[min(-self._order, 0)])
-            self._latest = map_leaves(lambda x: self._body.carry(x, wanted=False), initial)
-            self._latest_items = map_leaves(lambda carry: Proxy.of(carry.inner), self._latest)
+            initial = Collected(self._old[:: self._order])[min(-self._order, 0)]
+            self._latest = map_leaves(lambda x: self._body.carry(tensor_of(x), wanted=False), initial)
+            self._latest_items = map_leaves(
+                lambda carry, x: Proxy.like(carry.inner, x), self._latest, initial
+            )
         return self._latest_items
 
     def leave(self, after: Entry) -> bool:
@@ -137,15 +146,16 @@ class Appended:
         return self._body.result(tensor_of(value), earlier)
 
     def final(self) -> Any:
-        def column(*results: Any) -> Any:
+        def column(item: Any, *results: Any) -> Any:
             if not isinstance(results[0], Result):
                 return results[0]
             stacks = [result.stacked for result in results]
             shape = [stacks[0].shape[0] * len(stacks), *stacks[0].shape[1:]]
-            return Proxy.of(stacks[0] if len(stacks) == 1 else t.reshape(t.stack(stacks, 1), shape))
+            return Proxy.like(stacks[0] if len(stacks) == 1 else t.reshape(t.stack(stacks, 1), shape), item)
 
         absorbed = self._body.absorbed * self._count
-        run = Collected([Run(self._body.count * self._count + absorbed, map_leaves(column, *self._results))])
+        columns = map_leaves(column, self.kept[0], *self._results)
+        run = Collected([Run(self._body.count * self._count + absorbed, columns)])
         old = self._old[: len(self._old) - absorbed]
         return Collected(old + run.parts if self._order > 0 else run[::-1].parts + old[::-1])
 
