@@ -14,9 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from rnnc import _trace as t
 from rnnc._errors import InputError, RnncError, UnsupportedError
 from rnnc._importers import custom
-from rnnc._importers.pytorch import masking, spectra, squeezing
+from rnnc._importers.pytorch import masking, promotion, spectra, squeezing
 from rnnc._importers.pytorch.numbers import Ratio, Size
-from rnnc._importers.pytorch.proxy import Proxy, is_number, proxy_of, to_array
+from rnnc._importers.pytorch.proxy import Proxy, held_as, is_number, proxy_of, to_array
 from rnnc._importers.pytorch.registry import Kind, Rule, Typed, find_rule, name_of
 from rnnc._importers.pytorch.sequences import Steps, as_steps
 from rnnc._importers.pytorch.session import RefusalError, refusal, session
@@ -64,10 +64,8 @@ class Tracer(TorchFunctionMode):
                     found = getattr(proxy_of(args[0]), name)
                     return found if func.__name__ == "__get__" else found(*args[1:], **kwargs)
             rule, in_place = find_rule(func)
-            if rule is not None and rule.kind == Kind.ARITHMETIC and args and all(map(is_number, args)):
-                return _on_numbers(name, rule, args, kwargs)
             if rule is not None:
-                return _apply(rule, in_place, args, kwargs)
+                return _apply(rule, name, in_place, args, kwargs)
             if is_written_in_python(func):
                 with self:
                     return redispatch_function(func, types, args, kwargs)  # type: ignore[no-untyped-call]
@@ -83,6 +81,7 @@ def _set_attribute(name: str, tensor: torch.Tensor, value: Any) -> None:
     if name == "data":
         proxy, source = proxy_of(tensor), proxy_of(value)
         proxy.memory, proxy.views, proxy.form = source.memory, source.views, source.form
+        proxy.width = source.width
 
 
 def describe(func: Any) -> str:
@@ -117,7 +116,7 @@ def users_converter(func: Any) -> Callable[..., Any] | None:
 
 def call_converter(converter: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls a user's converter, which sees the tensor API and plain PyTorch."""
-    args, kwargs = lowered(args), lowered(kwargs)
+    args, kwargs = lowered(promotion.fitted_numbers((args, kwargs)))
     try:
         with torch._C.DisableTorchFunction(), torch.no_grad():
             return lifted(custom.call(converter, *args, **kwargs))
@@ -152,7 +151,9 @@ def lifted(result: Any, dtype: torch.dtype | None = None) -> Any:
 
     def lift(leaf: Any) -> Any:
         if isinstance(leaf, Typed):
-            return Proxy.of(_wrapped(leaf.tensor, leaf.dtype), leaf.dtype)
+            if leaf.dtype is not None and leaf.tensor.dtype == t.INT:
+                return Proxy.of(held_as(leaf.tensor, leaf.dtype), leaf.dtype)
+            return Proxy.of(leaf.tensor, leaf.dtype)
         if isinstance(leaf, Tensor):
             return Proxy.of(leaf, dtype)
         return Size(leaf) if isinstance(leaf, Expr) else leaf
@@ -160,15 +161,7 @@ def lifted(result: Any, dtype: torch.dtype | None = None) -> Any:
     return map_leaves(lift, result)
 
 
-def _wrapped(x: Tensor, dtype: torch.dtype | None) -> Tensor:
-    """Narrow integers overflow in ordinary use, as in `~mask` on uint8."""
-    if x.dtype != t.INT or dtype not in (torch.uint8, torch.int8, torch.int16, torch.int32):
-        return x
-    limits = torch.iinfo(dtype)
-    return ((x - limits.min) & (limits.max - limits.min)) + limits.min
-
-
-def _apply(rule: Rule, in_place: bool, args: tuple[Any, ...], given: dict[str, Any]) -> Any:
+def _apply(rule: Rule, name: str, in_place: bool, args: tuple[Any, ...], given: dict[str, Any]) -> Any:
     kwargs = {_SYNONYMS.get(key, key): value for key, value in given.items() if key not in _IRRELEVANT}
     if not args and "input" in kwargs:
         args = (kwargs.pop("input"),)
@@ -184,36 +177,17 @@ def _apply(rule: Rule, in_place: bool, args: tuple[Any, ...], given: dict[str, A
             proxy_of(args[0]).views, proxy_of(args[0]).form = result.views, result.form
             return args[0]
     else:
-        result, dtype = rule.convert(*lowered(args), **lowered(kwargs)), _integer_type(tensors)
-        if rule.kind == Kind.ARITHMETIC and isinstance(result, Tensor) and dtype is not None:
-            result = Typed(result, dtype)
-        result = lifted(result, dtype)
+        result = lifted(promotion.converted(rule, name, args, kwargs, lowered))
     if packing is not None and not rule.takes_packed:
         packing.follow(tensors, result)
     if (target := args[0] if in_place else out) is not None:
         if target is out and proxy_of(out).form.shape != result.form.shape:  # PyTorch resizes it
-            _set_attribute("data", out, Proxy.of(t.cast(result.read(), proxy_of(out).form.dtype)))
+            width = proxy_of(out).width
+            _set_attribute("data", out, Proxy.of(promotion.cast_operand(result, width), width))
         else:
             proxy_of(target).write(proxy_of(result).read())
         return target
     return result
-
-
-def _on_numbers(name: str, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Proxy:
-    """To Python, True + True is 2."""
-    is_logic = name.strip("_").endswith(("and", "or"))
-    operands = [
-        t.cast(x, t.INT) if isinstance(x, Tensor) and x.dtype == t.BOOL and not is_logic else x
-        for x in lowered(args)
-    ]
-    return Proxy.of_numbers(rule.convert(*operands, **lowered(kwargs)))
-
-
-def _integer_type(tensors: list[Proxy]) -> torch.dtype | None:
-    """As in PyTorch, scalars give way to tensors with axes."""
-    integers = [x for x in tensors if x.form.dtype == t.INT]
-    types = [x.width for x in integers if x.ndim] or [x.width for x in integers]
-    return types[0] if len(set(types)) == 1 else None
 
 
 def _view(rule: Rule, source: Proxy, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -271,8 +245,9 @@ def _evaluate(func: Any, in_place: bool, args: tuple[Any, ...], kwargs: dict[str
     if not any(isinstance(leaf, torch.Tensor) for leaf in leaves(result)):
         return result
     if in_place:
-        proxy_of(args[0]).write(to_array(result))
+        proxy_of(args[0]).write(t.typed_constant(to_array(result)))
         return args[0]
     return map_leaves(
-        lambda x: Proxy.of(t.as_tensor(to_array(x)), x.dtype) if isinstance(x, torch.Tensor) else x, result
+        lambda x: Proxy.of(t.typed_constant(to_array(x)), x.dtype) if isinstance(x, torch.Tensor) else x,
+        result,
     )

@@ -78,7 +78,7 @@ def _captured(model: torch.nn.Module, arguments: Arguments, options: Options) ->
 class _Importer:
     def __init__(self, model: torch.nn.Module, arguments: Arguments, options: Options) -> None:
         self._model, self._arguments, self._outputs = model, arguments, options.outputs
-        declared = [Declared(name) for name in arguments.names]
+        declared = [Declared(name, x.dtype) for name, x in zip(arguments.names, arguments.arrays)]
         found = signature(declared, options.shapes, dict(zip(arguments.names, arguments.arrays)))
         self._inputs = tuple(Port(name, dtype.name) for name, dtype in zip(arguments.names, found.dtypes))
         self._types: Sequence[TensorType] = found.types

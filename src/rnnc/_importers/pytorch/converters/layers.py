@@ -81,7 +81,7 @@ def layer_norm(
 
 @converts("rms_norm")
 def rms_norm(x: Tensor, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> Tensor:
-    epsilon = float(np.finfo(np.float32).eps) if eps is None else eps
+    epsilon = float(np.finfo(x.dtype.numpy).eps) if eps is None else eps
     return norms.rms_norm(*_last_axes(x, normalized_shape), weight, epsilon)
 
 

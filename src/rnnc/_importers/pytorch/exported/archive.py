@@ -50,10 +50,9 @@ class Archive:
 
 
 def dtype_of(code: int) -> torch.dtype:
-    """Half floats are computed as float32."""
     if code not in _DTYPES:
         raise UnsupportedError("the archive holds complex, 8-bit float or wide unsigned numbers")
-    return torch.float32 if _DTYPES[code] in (torch.float16, torch.bfloat16) else _DTYPES[code]
+    return _DTYPES[code]
 
 
 def variant(union: dict[str, Any]) -> tuple[str, Any]:

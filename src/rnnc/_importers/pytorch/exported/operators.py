@@ -8,6 +8,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -128,7 +129,11 @@ _RESPELT: dict[str, Function] = {
     "to": _to,
     **{
         f"upsample_nearest{rank}d.vec": lambda x, size, scales: functional.interpolate(x, size, scales)
-        for rank in (1, 2)
+        for rank in (1, 2, 3)
+    },
+    **{
+        f"_upsample_nearest_exact{rank}d.vec": partial(functional.interpolate, mode="nearest-exact")
+        for rank in (1, 2, 3)
     },
 }
 _SAME_IN_PYTHON = ("einsum", "split")  # the other functions written in Python take their arguments otherwise
