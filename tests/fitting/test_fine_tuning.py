@@ -177,6 +177,51 @@ def test_it_is_a_layer_under_a_new_head():
         np.testing.assert_array_equal(twin(batch[0]), model(batch[0]))
 
 
+class Timed(torch.nn.Module):
+    """Takes Unix timestamps, whose gaps float32 would lose."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.gru = torch.nn.GRU(3, 2, batch_first=True)
+        self.rate = torch.nn.Parameter(torch.tensor(0.1, dtype=torch.float64), requires_grad=False)
+
+    def forward(self, x, times):
+        gaps = ((times - times[:, :1]) * self.rate).float()
+        return (self.gru(x)[0] * gaps[..., None])[:, -1].double()
+
+
+def timed(batch, time):
+    return normal(batch, time, 3), 1.7e9 + np.random.default_rng(time).uniform(0, 3, (batch, time)).cumsum(1)
+
+
+def test_float64_data_keeps_its_digits_beside_float32_weights():
+    theirs = Timed()
+    batches = [(*timed(b, t), normal(b, 2).astype(np.float64)) for b, t in [(4, 7), (2, 9)]]
+    ours = nn.Imported(theirs, tuple(map(torch.from_numpy, timed(2, 3))))
+    follow(ours, theirs, batches, nn.mean_squared_error, functional.mse_loss)
+    x, times = timed(3, 5)
+    wanted = theirs(torch.from_numpy(x), torch.from_numpy(times)).detach().numpy()
+
+    class Outer(nn.Model):
+        def __init__(self):
+            self.body, self.lstm = ours, nn.LSTM(2)
+
+        def forward(self, x, times):
+            return self.body(x, times) + 0 * self.lstm(x)[0][:, -1]
+
+    for model in (ours, rnnc.compile(ours), Outer()):
+        assert_close(model(x, times), wanted, 1e-4)
+
+
+def test_float64_weights_are_refused():
+    theirs, x = Plain().double(), torch.zeros(1, 2, 3, dtype=torch.float64)
+    for source in [(theirs, (x,)), (rnnc.compile(theirs, (x,)),)]:
+        with pytest.raises(rnnc.UnsupportedError, match=r"float64.*model\.float\(\)"):
+            nn.Imported(*source)
+    assert nn.Imported(theirs.float(), (x.numpy(),))(x.numpy()).dtype == np.float32
+
+
 def test_mistakes_are_explained():
     ours = nn.Imported(Plain().eval(), (torch.zeros(1, 2, 3),))
     with pytest.raises(InputError, match=r"input 'x'.*3"):

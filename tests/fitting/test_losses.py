@@ -184,3 +184,22 @@ def test_other_mistakes_are_explained():
         Function(lambda x: nn.mean_squared_error((x, x), x))(normal(2))
     with pytest.raises(InputError, match="use binary_cross_entropy"):
         Function(lambda x, y: nn.softmax_cross_entropy(x[:, :1], y))(normal(2, 3), np.array([0, 1]))
+
+
+def test_a_mean_over_a_million_positions_is_accurate():
+    logits = 3 + normal(1_000_000, 2) / 10
+    wide, labels = torch.from_numpy(logits).double(), ids(1_000_000, classes=2)
+    for ours, theirs, targets in [
+        (nn.mean_squared_error, functional.mse_loss, np.zeros(logits.shape)),
+        (nn.binary_cross_entropy, functional.binary_cross_entropy_with_logits, np.ones(logits.shape)),
+        (nn.softmax_cross_entropy, functional.cross_entropy, labels),
+    ]:
+        wanted = theirs(wide, torch.from_numpy(targets)).item()
+        assert Function(ours)(logits, targets) == pytest.approx(wanted, rel=1e-6)
+
+
+def test_binary_cross_entropy_keeps_its_tails():
+    logits = np.array([20, 40, -30], np.float32)
+    losses, slopes = with_gradient(nn.binary_cross_entropy, reduction="none")(logits, logits > 0)
+    np.testing.assert_allclose(losses, np.exp(-abs(logits)), rtol=1e-5)
+    np.testing.assert_allclose(slopes, -np.sign(logits) * np.exp(-abs(logits)), rtol=1e-5)

@@ -6,6 +6,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._api import import_program
@@ -37,9 +39,10 @@ from rnnc.nn._variables import recording
 class Imported(Model):
     """Anything that `rnnc.compile` takes, or an engine, as a model that trains. The source is not changed.
 
-    It computes what the source computes at inference, and may be a layer of a larger model.
-    A source with dropout, batch norm or a branch on its mode is refused in train mode, unless `always_eval`
-    says to train it as it acts at inference. The other arguments are those of `rnnc.compile`.
+    It computes what the source computes at inference, with the source's rules for gradients, and may be a
+    layer of a larger model. A source with dropout, batch norm or a branch on its mode is refused in train
+    mode, unless `always_eval` says to train it as it acts at inference. The other arguments are those of
+    `rnnc.compile`.
     """
 
     def __init__(
@@ -69,6 +72,13 @@ class Imported(Model):
             program = replace(program, graph=with_named_weights(program.graph))
         self._source = _Source(program, tuning.train_mode)
         for weight in found_weights(program.graph, model):
+            if weight.array.dtype == np.float64:
+                if weight.is_trainable:
+                    raise UnsupportedError(
+                        f"the weight {weight.names[0]!r} is float64, and rnnc.nn trains float32 weights; "
+                        "in the source, freeze it, or convert the weights as with model.float()"
+                    )
+                continue
             parameter = Parameter(weight.array, trainable=weight.is_trainable)
             for name in weight.names:
                 while hasattr(self, name):
@@ -81,6 +91,9 @@ class Imported(Model):
         kwargs = {self._source.keywords.get(key, key): value for key, value in kwargs.items()}
         inputs = Signature(program.arguments, program.inputs, program.pins or ()).from_call(args, kwargs)
         return nester(program.results)(self._replayed([copied(x) for x in inputs]))
+
+    def _takes_doubles(self) -> bool:
+        return any(x.dtype == t.DOUBLE for x in self._source.program.graph.input_types)
 
     def _method(self) -> Method:
         return Method(self, self._forward, self._source.parameters)
@@ -99,8 +112,8 @@ class Imported(Model):
         if self.training and self._source.train_mode is not None:
             raise UnsupportedError(
                 f"the source acts otherwise in train mode ({self._source.train_mode}), and only its eval "
-                "mode is imported. To train it with no dropout, stored batch statistics and the branches of "
-                "eval mode, pass always_eval=True to nn.Imported"
+                "mode is imported. To train it as it acts at inference, with no dropout or regulariser and "
+                "with stored batch statistics, pass always_eval=True to nn.Imported"
             )
         sizes = _sizes(program, inputs)
         graph = program.graph.substitute(sizes)
@@ -118,6 +131,8 @@ class Imported(Model):
     def _with_parameters(self, rewriter: Rewriter, node: Node, operands: list[Tensor]) -> list[Tensor] | None:
         """Scans and branches are traced again, and capture their parameters. A composite cannot capture."""
         op = node.op
+        if isinstance(op, NamedWeight) and op.origin not in self._source.names:
+            return [t.typed_constant(op.array)]  # it is float64, and frozen
         if isinstance(op, NamedWeight):
             return [Tensor(vars(self)[self._source.names[op.origin]].value)]
         if isinstance(op, ops.Composite) and mark_of(op):
@@ -166,7 +181,8 @@ def _sizes(program: Program, inputs: Sequence[Tensor]) -> dict[str, Dim]:
     """What each symbol of the source stands for in this trace."""
     sizes: dict[str, Dim] = {}
     for x, port, type in zip(inputs, program.inputs, program.graph.input_types):
-        if x.ndim != type.rank or (x.dtype != type.dtype and (x.dtype, type.dtype) != (t.BOOL, t.INT)):
+        converts = (x.dtype.is_float and type.dtype.is_float) or (x.dtype, type.dtype) == (t.BOOL, t.INT)
+        if x.ndim != type.rank or (x.dtype != type.dtype and not converts):
             raise InputError(f"input {port.name!r} is {x.type}, but the model takes {type}; convert it")
         for declared, size in zip(type.shape, x.shape):
             if symbol := dims.as_symbol(declared):

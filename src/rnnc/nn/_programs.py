@@ -17,7 +17,7 @@ from rnnc._ir.program import Branch, Port, Program, Tree
 from rnnc._runtime.nesting import nester
 from rnnc._trace.tensor import copied
 from rnnc.nn._parameter import tracing
-from rnnc.nn._scope import Layer, outermost
+from rnnc.nn._scope import Layer, members, outermost
 from rnnc.nn._snapshot import Snapshot
 from rnnc.tensor._trees import flatten, leaf_names
 
@@ -114,7 +114,10 @@ def program_of(
         [x for key, child in zip(tree.keys, tree.children) for x in leaf_names(child, str(key))]
     )
     examples = {name: _example(name, x) for name, x in zip(names, values) if x is not _SHAPE_ONLY}
-    inputs = signature([Declared(name) for name in names], shapes, examples)
+    is_wide = any(isinstance(x, Layer) and x._takes_doubles() for _, x in members(method.model))
+    wide = {name for name, x in examples.items() if is_wide and x.dtype.kind == "f"}
+    declared = [Declared(name, np.dtype(np.float64) if name in wide else None) for name in names]
+    inputs = signature(declared, shapes, examples)
     results: list[Tree] = []
 
     def run(*tensors: t.Tensor) -> list[t.Tensor]:

@@ -17,6 +17,10 @@ from rnnc.nn._parameter import Parameter, owned
 class Layer:
     """A model or an optimizer, whose attributes are walked. It lets the modules below those know one."""
 
+    def _takes_doubles(self) -> bool:
+        """Whether it needs all the digits of a float64 argument, which is otherwise taken for float32."""
+        return False
+
 
 @dataclass
 class Scope:
