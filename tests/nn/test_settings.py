@@ -6,6 +6,7 @@ import copy
 import functools
 import logging
 import pickle
+import sys
 import types
 from dataclasses import dataclass
 
@@ -112,13 +113,20 @@ def test_a_change_inside_what_the_model_holds_shows(case):
 
 
 def test_a_change_to_a_global_a_class_or_a_module_shows(monkeypatch):
-    CONFIG.scale = 2.0
+    def imports(self):
+        import settings_of_a_test
+
+        return settings_of_a_test.offset
+
+    CONFIG.scale = CONFIG.offset = 2.0
+    monkeypatch.setitem(sys.modules, "settings_of_a_test", CONFIG)
     for read, change in [
         (lambda self: through_a_helper(), lambda _: monkeypatch.setitem(globals(), "SCALE", 5.0)),
         (lambda self: self.factor, lambda _: monkeypatch.setattr(Scaled, "factor", 5.0)),
         (lambda self: self.factor, lambda model: setattr(model, "factor", 7.0)),
         (lambda self: Plain.scale, lambda _: monkeypatch.setattr(Plain, "scale", 5.0)),
         (lambda self: CONFIG.scale, lambda _: setattr(CONFIG, "scale", 5.0)),
+        (imports, lambda _: setattr(CONFIG, "offset", 5.0)),
     ]:
         assert_follows(Scaled(read), change)
 

@@ -1,6 +1,7 @@
 """Noticing that something has changed which a model's code may have read when it was traced."""
 
 import operator
+import sys
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
@@ -14,9 +15,9 @@ import numpy as np
 
 from rnnc._importers.signature import as_array
 from rnnc._trace import Tensor
-from rnnc.nn._names import is_built_in, is_library, names_in, package_of
+from rnnc.nn._names import is_built_in, is_installed, is_standard, names_in, package_of
 from rnnc.nn._parameter import Parameter
-from rnnc.nn._scope import Layer
+from rnnc.nn._scope import Layer, members
 
 # The attributes that a model keeps for us, which are not among its settings.
 ENGINES = "_rnnc_engines"
@@ -82,6 +83,10 @@ class _Places:
     def __init__(self, model: Layer, with_weights: bool, names: Collection[str]) -> None:
         self.names = set(names)
         self._with_weights = with_weights
+        kinds = [kind for _, item in members(model) for kind in type(item).__mro__]
+        loss = getattr(model, "loss", None)
+        own = [*kinds, getattr(loss, "func", loss)]
+        self._own_packages = {package_of(getattr(x, "__module__", None)) for x in own}
         self._mappings: list[Mapping[str, Any]] = []  # each with one of `_keys`
         self._keys: list[str] = []
         self._owners: list[Any] = []  # each with one of `_attributes`
@@ -113,9 +118,9 @@ class _Places:
         arrays = [x if isinstance(x, np.ndarray) else as_array(x, "a setting") for x in self._arrays]
         return [
             [*map(len, self._sized)],
-            [len(members) - (_PICKLES in members) for members in self._namespaces],
-            [len(members.keys() - _OURS) for members in self._layers],
-            self._with_weights or [members.get(MODE) == RESTING for members in self._layers[1:]],
+            [len(held) - (_PICKLES in held) for held in self._namespaces],
+            [len(held.keys() - _OURS) for held in self._layers],
+            self._with_weights or [held.get(MODE) == RESTING for held in self._layers[1:]],
             [(x.shape, x.dtype, x.tobytes()) for x in arrays],
         ]
 
@@ -124,10 +129,10 @@ class _Places:
             self._owners.append(item)
             self._attributes.append("_array" if self._with_weights else "trainable")
         elif isinstance(item, Layer):
-            self._layers.append(members := vars(item))
+            self._layers.append(held := vars(item))
             reads_all = is_built_in(item) or self._reads_any()
-            for name in members.keys() - _OURS:
-                self._add_entries(members, [name], reads_all or name in self.names)
+            for name in held.keys() - _OURS:
+                self._add_entries(held, [name], reads_all or name in self.names)
             self._add_attributes(item, ["__class__"])
         elif isinstance(item, np.ndarray) or hasattr(type(item), "untyped_storage"):
             self._arrays.append(item)
@@ -152,9 +157,10 @@ class _Places:
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # it is empty
                 self._add_attributes(cell, ["cell_contents"])
-        if not is_library(function.__globals__.get("__name__")):
+        if self._is_users(function.__globals__.get("__name__")):
             used = names_in(function.__code__)
             self.names |= used.attributes
+            self._pending += [(sys.modules.get(name), True) for name in used.modules]
             self._add_entries(function.__globals__, used.globals & function.__globals__.keys())
             self._add_attributes(function, ["__code__", "__defaults__", "__kwdefaults__"])
             self._add_entries(vars(function), self.names & vars(function).keys())
@@ -165,15 +171,17 @@ class _Places:
                 self._add_entries(vars(item), self.names & vars(item).keys())
         elif isinstance(item, type):
             for kind in item.__mro__:
-                if not is_library(kind.__module__):
+                if self._is_users(kind.__module__):
                     self._add_members(vars(kind), takes_all=False)
                     if self._reads_any():
                         self._add_entries(vars(kind), [x for x in vars(kind) if not _is_code(vars(kind)[x])])
                 elif issubclass(kind, Layer):
                     self._add_entries(vars(kind), vars(kind).keys() & {"forward"}, is_read=False)
         elif not is_built_in(item):
-            # A library may read a record or a mapping for the model, as dataclasses.asdict does.
-            takes_all = is_dataclass(item) or isinstance(item, SimpleNamespace | Mapping) or self._reads_any()
+            # A library's code is not followed, and may read anything for the model, as asdict does.
+            module = type(item).__module__
+            is_record = is_dataclass(item) or isinstance(item, SimpleNamespace | Mapping)
+            takes_all = is_record or self._reads_any() or not (is_standard(module) or self._is_users(module))
             if type(item).__dictoffset__:
                 self._add_members(vars(item), takes_all)
             for kind in type(item).__mro__:
@@ -183,12 +191,18 @@ class _Places:
                     self._add_attributes(item, chosen)
             self._pending.append((type(item), True))
 
+    def _is_users(self, module: Any) -> bool:
+        """An installed package is the user's if the model or its loss comes from it."""
+        return not is_standard(module) and (
+            package_of(module) in self._own_packages or not is_installed(module)
+        )
+
     def _reads_any(self) -> bool:
         return not self.names.isdisjoint(_READ_ANY_ATTRIBUTE)
 
-    def _add_members(self, members: Mapping[str, Any], takes_all: bool) -> None:
-        self._namespaces.append(members)  # a new attribute may hide one of the class
-        self._add_entries(members, [name for name in members if takes_all or name in self.names])
+    def _add_members(self, held: Mapping[str, Any], takes_all: bool) -> None:
+        self._namespaces.append(held)  # a new attribute may hide one of the class
+        self._add_entries(held, [name for name in held if takes_all or name in self.names])
 
     def _add_entries(self, mapping: Mapping[str, Any], keys: Iterable[str], is_read: bool = True) -> None:
         for key in keys:
