@@ -246,6 +246,12 @@ def test_layers_that_were_put_in_eval_mode_stay_so():
     assert model.test_one_batch(X, TARGET) == pytest.approx(step(model), rel=1e-5)
 
 
+def test_a_large_buffer_is_no_difference_between_the_modes():
+    theirs = Around(lambda self, h: h @ self.table @ self.table.T)
+    theirs.register_buffer("table", torch.rand(4, 100) / 10)
+    assert_same_step(imported(theirs), theirs)
+
+
 def test_buffers_are_no_weights():
     module = torch.nn.Module()
     module.register_buffer("table", torch.rand(3))

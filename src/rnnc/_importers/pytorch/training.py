@@ -13,6 +13,8 @@ from rnnc._importers.pytorch.modules import clone, converter_of
 from rnnc._importers.weights import FineTuning
 from rnnc._ir.graph import Graph, Op
 from rnnc._ir.program import Program
+from rnnc._ir.types import stored_elements
+from rnnc._ops import Constant
 
 
 def import_for_training(
@@ -58,7 +60,11 @@ def _refuse_lost_gradients(model: nn.Module) -> None:
 
 
 def _settings(op: Op) -> list[object]:
-    """All but the bodies, which compare by identity."""
+    """Bodies and large constants compare by identity, so the first are left out and the second read."""
+    if type(op) is Constant:
+        return [op.array.dtype, op.array.shape, stored_elements(op.array).tobytes()]
+    if not op.graphs:
+        return [op]
     values = [getattr(op, item.name) for item in fields(op)]
     return [type(op), *(Graph if isinstance(x, Graph) else x for x in values)]
 
@@ -71,7 +77,7 @@ def _first_difference(first: Graph, second: Graph) -> str | None:
     for a, b in zip_longest(first.nodes, second.nodes):
         if a is None or b is None or [twins[x] for x in a.inputs] != list(b.inputs):
             return (b or a).source
-        if a.op != b.op and not (a.op.graphs and _settings(a.op) == _settings(b.op)):
+        if a.op != b.op and _settings(a.op) != _settings(b.op):
             return b.source
         for bodies in zip(a.op.graphs, b.op.graphs):
             if (layer := _first_difference(*bodies)) is not None:
