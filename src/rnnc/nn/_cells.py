@@ -10,7 +10,7 @@ from rnnc._errors import InputError
 from rnnc._library import recurrent
 from rnnc.nn import _checks, _gates
 from rnnc.nn._cell import Cell, State
-from rnnc.nn._layers import with_features
+from rnnc.nn._layers import step_input
 from rnnc.nn._norms import LayerNorm
 from rnnc.nn._parameter import Parameter, Uniform
 from rnnc.tensor import Tensor
@@ -28,13 +28,13 @@ class _Gated(Cell):
             raise InputError(
                 f"a step's input must be [batch, features], not {x.type}; a sequence needs unroll"
             )
-        new = type(self)._one_step(with_features(x, self.weight_ih.shape[1]), *state, **self._operands())
+        new = type(self)._one_step(step_input(x, self.weight_ih), *state, **self._operands())
         return new[0], new
 
     def _sweep(self, x: Tensor, state: State, mask: Tensor | None, reverse: bool) -> tuple[Tensor, State]:
         if x.ndim != 3:
             raise InputError(f"its input needs axes for batch, time and features, but has {x.ndim}")
-        x = with_features(x, self.weight_ih.shape[1])
+        x = step_input(x, self.weight_ih)
         y, *final = type(self)._all_steps(x, *state, **self._operands(), mask=mask, reverse=reverse)
         return y, final
 
@@ -132,7 +132,7 @@ class LayerNormLSTMCell(Cell):
 
     def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         h, c = state
-        given = self.norm_ih(with_features(x, self.weight_ih.shape[1]) @ self.weight_ih.T)
+        given = self.norm_ih(step_input(x, self.weight_ih) @ self.weight_ih.T)
         i, f, g, o = tensor.split(given + self.norm_hh(h @ self.weight_hh.T), 4, axis=-1)
         c = tensor.sigmoid(f + self.forget_bias) * c + tensor.sigmoid(i) * tensor.tanh(g)
         h = tensor.sigmoid(o) * tensor.tanh(self.norm_c(c))

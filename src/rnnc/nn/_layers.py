@@ -30,6 +30,11 @@ def with_features(x: Any, size: int, axis: int = -1) -> Tensor:
     return t.with_shape(given, shape, f"its input must have size {size} on axis {axis}")
 
 
+def step_input(x: Any, weight: Parameter) -> Tensor:
+    """The input of a built-in recurrence, in float32 as its weights and its first state are."""
+    return t.cast(with_features(x, weight.shape[1]), t.FLOAT)
+
+
 class Embedding(Model):
     """Looks up a vector for each id. An id outside 0 to vocabulary - 1 fails the call.
 

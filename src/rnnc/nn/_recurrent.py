@@ -7,8 +7,9 @@ from rnnc import _trace as t
 from rnnc._errors import InputError
 from rnnc._ir.dims import Dim
 from rnnc._library import recurrent
+from rnnc._trace.tensor import copied
 from rnnc.nn import _checks, _gates
-from rnnc.nn._layers import with_features
+from rnnc.nn._layers import step_input
 from rnnc.nn._model import Model
 from rnnc.nn._random import dropped
 from rnnc.tensor import Tensor
@@ -56,7 +57,7 @@ class _Recurrent(Model):
         axis, y = _checks.time_axis(self.layout), floats(x)
         if y.ndim != 3:
             raise InputError(f"its input must have the three axes {self.layout}, not {y.type}")
-        y = t.moveaxis(with_features(y, vars(self)["weight_ih_l0"].shape[1]), axis, 0)
+        y = t.moveaxis(step_input(y, vars(self)["weight_ih_l0"]), axis, 0)
         live = step_mask(y.shape[0], lengths, mask, time_is_first=axis == 0)
         first = self._first(state, y.shape[1])
         finals: list[list[Tensor]] = []
@@ -88,7 +89,9 @@ class _Recurrent(Model):
             )
         return [
             t.with_shape(
-                floats(x), shape, f"a state is [layers * directions, batch, width], here {list(shape)}"
+                copied(x, t.FLOAT),
+                shape,
+                f"a state is [layers * directions, batch, width], here {list(shape)}",
             )
             for x, shape in zip(given, shapes)
         ]
