@@ -175,3 +175,25 @@ def test_nearest_resizing_picks_the_runtimes_indices(rounding):
     model = model_for("float[a] x, float[b] like", expressions, scale=np.float32([1.3]))
     pairs = [(a, b) for a in (*range(1, 15), 50, 90, 110) for b in (*range(1, 24), 41, 82, 94)]
     assert_each_agrees(model, *({"x": np.arange(a, dtype="f4"), "like": normal(b)} for a, b in pairs))
+
+
+@pytest.mark.parametrize("scale", [1 / 3, 0.7, 1.3])
+def test_branches_that_are_resized_alike_can_be_joined(scale):
+    text = 'a = Resize(x, "", scale) minus = Neg(x) b = Resize(minus, "", scale)\nMul(a, b)'
+    model = model_for("float[t] x", [text], scale=np.float32([scale]))
+    engine = assert_each_agrees(model, *({"x": normal(size)} for size in range(3, 200)))
+    assert ("//" in str(engine.outputs[0])) == (scale != 1.3)  # only there does rounding change a length
+
+
+def test_rounding_that_changes_a_size_in_a_branch_fails_the_call():
+    text = """(float[t] x, bool flag) => (float y) {
+        y = If(flag) <then_branch = some () => (float a) {
+            size = Size(x) n = Cast<to = 11>(size) part = Mul(n, share) whole = Cast<to = 7>(part)
+            stop = Reshape(whole, one) head = Slice(x, first, stop) a = ReduceSum<keepdims = 0>(head)
+        }, else_branch = all () => (float b) { b = ReduceSum<keepdims = 0>(x) }>
+    }"""
+    model = model_of(text, share=0.7, one=[1], first=[0])
+    engine = assert_each_agrees(model, {"x": np.ones(80, "f4"), "flag": np.array(True)})
+    with pytest.raises(rnnc.InputError, match="shapes="):
+        engine(np.ones(90), True)
+    assert rnnc.compile(model, shapes={"x": (90,)})(np.ones(90), True) == int(90 * 0.7) == 62

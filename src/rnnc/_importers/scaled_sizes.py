@@ -7,16 +7,20 @@ float64. Where that may happen, the floats are computed in each call, and their 
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from rnnc import _trace as t
 from rnnc._errors import FormatError
 from rnnc._importers import sizes
-from rnnc._importers.symbolic import Ratio, is_pure
+from rnnc._importers.symbolic import Ratio, is_pure, ratio_of
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 from rnnc._ops import Elementwise
 from rnnc._trace import Tensor
 from rnnc._trace.builder import current
 from rnnc._trace.tensor import apply, emit
+
+_LONGEST_TRIED = 1 << 20  # a scale whose rounding changes no shorter length keeps its formula
 
 
 def truncated(x: Tensor) -> Tensor | None:
@@ -26,13 +30,23 @@ def truncated(x: Tensor) -> Tensor | None:
         return None
     if all(ratio.is_sure for ratio in found) or not all(map(is_pure, found)):
         return t.cast(x, t.INT)
-    computed = t.reshape(t.cast(_rounded_at_each_step(x), t.INT), [-1])
-    return t.reshape(sizes.tensor_of(list(map(_size, found, computed))), x.shape)
+    known = sizes.folder().truncated if current().parent is None else {}
+    if x.value not in known:
+        computed = t.reshape(t.cast(_rounded_at_each_step(x), t.INT), [-1])
+        known[x.value] = t.reshape(sizes.tensor_of(list(map(_size, found, computed))), x.shape)
+    return known[x.value]
 
 
 def scaled(size: Dim, scale: float) -> Dim:
     """The whole part of their product in float32."""
-    product = t.as_tensor(size, t.FLOAT) * scale
+    product, ratio = t.as_tensor(size, t.FLOAT) * scale, ratio_of(scale)
+    if not isinstance(size, int) and not ratio.is_exact:
+        formula, tried = size * ratio.top // ratio.bottom, np.arange(_LONGEST_TRIED)
+        if (
+            np.floor(tried.astype(np.float32) * np.float32(scale)) == tried * ratio.top // ratio.bottom
+        ).all():
+            return _checked(formula, t.cast(_rounded_at_each_step(product), t.INT))
+        t.require_at_least(formula, 1, "a scaled axis keeps an element")
     return sizes.size_of(_whole(product), "the scaled size")
 
 
@@ -63,15 +77,19 @@ def _size(ratio: Ratio, computed: Tensor) -> Dim:
         return formula
     builder = current()
     if builder.parent is not None or not dims.at_least(formula, 0):  # no size can be measured here
-        what = "rounding changes a size that is computed in floats, so fix its axis with shapes=; the size"
-        t.check_range(computed, formula, formula, what)
-        return formula
+        return _checked(formula, computed)
     most = formula + formula // 64 + 2  # enough for the rounding of a bfloat16
     t.check_range(computed, 0, most, "a size that is computed in floats")
     size = t.measure(computed, most, "scaled")
     if (hint := t.hint(formula)) is not None:
         builder.sizes.hints[str(size)] = hint
     return size
+
+
+def _checked(formula: Dim, computed: Tensor) -> Dim:
+    what = "rounding changes a size that is computed in floats, so fix its axis with shapes=; the size"
+    t.check_range(computed, formula, formula, what)
+    return formula
 
 
 def _rounded_at_each_step(x: Tensor) -> Tensor:

@@ -41,6 +41,7 @@ class Folder:
     def __init__(self) -> None:
         self.arithmetic = Arithmetic()
         self.found: dict[Value, Array | None] = {}  # None for floats that depend on data
+        self.truncated: dict[Value, Tensor] = {}  # so that equal floats give one size
         self._numbers = count()
 
     def unknown(self, low: int = -(2**62)) -> Expr:
