@@ -49,7 +49,7 @@ def enclosed(y: Tensor) -> Tensor:
         value = _uncaptured(pending.pop())
         if value in formula or known_array(value) is not None:
             continue
-        if value is not y.value and value.type.dtype != t.DOUBLE:
+        if value is not y.value and not _is_from_doubles(value):
             operands[value] = None
         elif value.node is not None and isinstance(value.node.op, Elementwise | Broadcast | Reshape):
             formula[value] = None
@@ -73,6 +73,14 @@ def enclosed(y: Tensor) -> Tensor:
         return [again(y.value)]
 
     return t.composite("in_double", body, {f"x{index}": Tensor(x) for index, x in enumerate(operands)})[0]
+
+
+def _is_from_doubles(value: Value, depth: int = 3) -> bool:
+    """A double, or a condition on doubles."""
+    if value.type.dtype != t.BOOL or value.node is None or not depth:
+        return value.type.dtype == t.DOUBLE
+    is_formula = isinstance(value.node.op, Elementwise)
+    return is_formula and any(_is_from_doubles(x, depth - 1) for x in value.node.inputs)
 
 
 def _uncaptured(value: Value) -> Value:

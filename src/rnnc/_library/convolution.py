@@ -1,7 +1,7 @@
 """Convolutions of any rank on [batch, channels, *space], as windows and a product."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from rnnc import _trace as t
 from rnnc._ir import dims
@@ -102,7 +102,10 @@ def _conv_transpose(
     dilations: Sequence[int],
     groups: int,
 ) -> list[Tensor]:
-    """One plain convolution computes the `stride` interleaved phases of the result as further channels."""
+    """Plain convolutions compute the `stride` interleaved phases of the result as further channels.
+
+    Phases that read other offsets get a convolution of their own, since a weight of zero would pass on a NaN.
+    """
     channels, outputs, *kernel = weight.shape
     rank = len(kernel)
     spans = [dilation * (size - 1) + 1 for size, dilation in zip(kernel, dilations)]
@@ -110,25 +113,68 @@ def _conv_transpose(
     taps = t.reshape(weight, [groups, channels // groups, outputs, *kernel])
     for index, (stride, dilation) in enumerate(zip(strides, dilations)):
         taps = _phases(taps, 3 + 2 * index, stride, dilation if stride > 1 else 1)
-    # [groups, inputs, outputs, (tap, phase) per axis] to [groups * phases * outputs, inputs, *taps]
-    taps = t.transpose(taps, [0, *range(4, 3 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2)])
-    taps = t.reshape(taps, [-1, *taps.shape[2 + rank :]])
-    steps = [1 if stride > 1 else dilation for stride, dilation in zip(strides, dilations)]
     # Compute only the places that the result keeps.
     firsts = [cut[0] // stride for cut, stride in zip(padding, strides)]
     ends = [dims.ceildiv(cut[0] + n, stride) for cut, n, stride in zip(padding, lengths, strides)]
-    widths = [
-        (step * (size - 1) - first, end - n)
-        for step, size, first, end, n in zip(steps, taps.shape[2:], firsts, ends, x.shape[2:])
-    ]
-    (y,) = _conv(x, taps, None, [1] * rank, widths, steps, groups)
-    places = y.shape[2:]
-    y = t.reshape(y, [x.shape[0], groups, *strides, outputs, *places])
+
+    def convolved(taps: Tensor, widths: Padding, steps: list[int]) -> Tensor:
+        """[batch, groups, *phases, outputs, *places]. `widths` and `steps` cover the axes done so far."""
+        index = len(steps)
+        if index == rank:
+            phases = taps.shape[4::2]
+            # [groups, inputs, outputs, (tap, phase) per axis] to [groups * phases * outputs, inputs, *taps]
+            taps = t.transpose(taps, [0, *range(4, 3 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2)])
+            (y,) = _conv(
+                x, t.reshape(taps, [-1, *taps.shape[2 + rank :]]), None, [1] * rank, widths, steps, groups
+            )
+            return t.reshape(y, [x.shape[0], groups, *phases, outputs, *y.shape[2:]])
+        axis, stride, parts, done = 3 + 2 * index, strides[index], [], 0
+        runs = _runs(kernel[index], stride, dilations[index], taps.shape[axis])
+        for run in runs:
+            own = t.narrow(taps, axis + 1, run.phase, run.phases)
+            own = t.narrow(own, axis, taps.shape[axis] - 1 - run.farthest, run.taps, run.step)
+            step = run.step if stride > 1 else dilations[index]
+            reach = run.farthest * (1 if stride > 1 else step)
+            after = ends[index] - x.shape[2 + index] - (reach - step * (run.taps - 1))
+            y = convolved(own, [*widths, (reach - firsts[index], after)], [*steps, step])
+            idle = (run.phase - done, stride - run.phase - run.phases if run is runs[-1] else 0)
+            parts.append(t.pad(y, [idle, *[(0, 0)] * (y.ndim - 3 - index)]))
+            done = run.phase + run.phases
+        return t.concatenate(parts, 2 + index)
+
+    y = convolved(taps, [], [])
+    places = y.shape[3 + rank :]
     y = t.transpose(y, [0, 1, 2 + rank, *(axis for i in range(rank) for axis in (3 + rank + i, 2 + i))])
     y = t.reshape(y, [x.shape[0], groups * outputs, *(n * stride for n, stride in zip(places, strides))])
     for axis, (cut, first, stride, length) in enumerate(zip(padding, firsts, strides, lengths), start=2):
         y = t.narrow(y, axis, cut[0] - first * stride, length)
     return [y if bias is None else y + per_channel(bias, y)]
+
+
+class _Run(NamedTuple):
+    """Neighbouring phases that read the same inputs: `taps` of them, `step` apart, back to `farthest`."""
+
+    phase: int
+    phases: int
+    farthest: Dim
+    taps: Dim
+    step: int
+
+
+def _runs(size: Dim, stride: int, dilation: int, count: Dim) -> list[_Run]:
+    """The phases that have any weight. `count` is the number of taps that all of them span."""
+    if stride == 1:
+        return [_Run(0, 1, count - 1, count, 1)]
+    offsets: dict[int, list[int]] = {}
+    for tap in range(t.fix(size, "a transposed convolution's kernel is split by its stride")):
+        offsets.setdefault(tap * dilation % stride, []).append(tap * dilation // stride)
+    runs: list[_Run] = []
+    for phase, own in sorted(offsets.items()):
+        if offsets.get(phase - 1) == own:
+            runs[-1] = runs[-1]._replace(phases=runs[-1].phases + 1)
+        else:
+            runs.append(_Run(phase, 1, own[-1], len(own), own[1] - own[0] if len(own) > 1 else 1))
+    return runs
 
 
 def _phases(taps: Tensor, axis: int, stride: int, dilation: int) -> Tensor:

@@ -1,5 +1,6 @@
 """Elementwise functions."""
 
+import math
 from collections.abc import Callable
 
 from rnnc._ir.types import FLOAT, INT
@@ -107,7 +108,7 @@ def power(base: Operand, exponent: Operand) -> Tensor:
         if is_short if x.dtype.is_float else 0 <= n <= 64:
             result = _repeated_product(x, int(abs(n)))
             if not n.is_integer():
-                result = sqrt(x) if abs(n) < 1 else result * sqrt(x)
+                result = sqrt(x) if abs(n) < 1 else where(x == -math.inf, math.inf, result * sqrt(x))
             return broadcast_to(1 / result if n < 0 else result, shape)
     return _integer_power(x, y) if x.dtype == INT else apply("pow", x, y)
 

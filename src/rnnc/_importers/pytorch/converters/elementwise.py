@@ -48,7 +48,7 @@ def _scaled(x: Tensor, alpha: Any) -> Tensor:
 def _divide(x: Operand, other: Operand, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is None:
         return _binary(operator.truediv)(x, other)
-    return _checked(t.floor_divide if rounding_mode == "floor" else t.trunc_divide)(x, other)
+    return _checked(_floor_divide if rounding_mode == "floor" else t.trunc_divide)(x, other)
 
 
 def _checked(divide: Callable[[Operand, Operand], Tensor]) -> Callable[..., Tensor]:
@@ -61,6 +61,14 @@ def _checked(divide: Callable[[Operand, Operand], Tensor]) -> Callable[..., Tens
         return result
 
     return call
+
+
+def _floor_divide(x: Operand, other: Operand) -> Tensor:
+    a, b = t.promote(x, other)
+    if a.dtype.is_float or not isinstance(other, Tensor):
+        return t.floor_divide(a, b)
+    # Unlike t.floor_divide, this does not overflow when both are near the limits, as hashes are.
+    return t.trunc_divide(a, b) - ((t.fmod(a, b) != 0) & ((a < 0) != (b < 0)))
 
 
 def _shift_left(x: Operand, count: Operand) -> Tensor:
@@ -126,8 +134,8 @@ _BINARY: dict[str, Callable[..., Tensor]] = {
     "mul multiply __mul__ __rmul__": _keeping_bool(operator.mul),
     "div divide true_divide __div__ __truediv__": _divide,
     "__rdiv__ __rtruediv__": lambda x, other: other / x,
-    "floor_divide __floordiv__": _checked(t.floor_divide),
-    "__rfloordiv__": lambda x, other: _checked(t.floor_divide)(other, x),
+    "floor_divide __floordiv__": _checked(_floor_divide),
+    "__rfloordiv__": lambda x, other: _checked(_floor_divide)(other, x),
     "remainder __mod__": _checked(t.remainder),
     "__rmod__": lambda x, other: _checked(t.remainder)(other, x),
     "fmod": _checked(t.fmod),
@@ -159,8 +167,8 @@ _BINARY: dict[str, Callable[..., Tensor]] = {
     "logical_or": _binary(lambda a, b: _truth(a) | _truth(b)),
     "logical_xor": _binary(lambda a, b: _truth(a) ^ _truth(b)),
     "lerp": lambda x, end, weight: special.lerp(x, end, weight),
-    "addcmul": lambda x, tensor1, tensor2, *, value=1: x + _scaled(tensor1 * tensor2, value),
-    "addcdiv": lambda x, tensor1, tensor2, *, value=1: x + _scaled(tensor1 / tensor2, value),
+    "addcmul": lambda x, tensor1, tensor2, *, value=1: x + _scaled(tensor1, value) * tensor2,
+    "addcdiv": lambda x, tensor1, tensor2, *, value=1: x + _scaled(tensor1, value) / tensor2,
     "clamp clip": lambda x, min=None, max=None: t.clip(x, min, max),
     "clamp_min": lambda x, min: t.maximum(x, min),
     "clamp_max": lambda x, max: t.minimum(x, max),

@@ -100,13 +100,19 @@ def _filtered(
     places = t.cast(t.arange(length), dtype)
     ends = (size - 1, dims.maximum(length - 1, 1)) if aligned else (size, length)
     step = _step(dtype, *ends, scale)
+    if antialias and length == size:
+        return x
     if antialias:
         step = t.where(t.as_tensor(length) > 1, step, 0) if aligned else step
         stretch = resize.filter_stretch(1 / t.cast(step, t.DOUBLE))
         mode = "cubic" if is_cubic else "linear"
         return resize.sample(x, axis, _centred(places, step), mode, "floor", -0.5, True, stretch)
     sources = rounded_product(places, step) if aligned else _centred(places, step)
+    sources = t.maximum(sources, t.floor(t.cast(sources, t.FLOAT)))  # even for doubles, ATen floors a float
     if is_cubic:
         return resize.sample(x, axis, sources, "cubic")
-    sources = sources if scale is None else t.where(t.as_tensor(length) == size, places, sources)
-    return resize.sample(x, axis, sources, "linear")
+    moves = t.as_tensor(length) != size  # otherwise it is a copy
+    sources = t.where(moves, t.relu(sources), places)
+    share = t.expand_dims(sources - t.floor(sources), *range(1, x.ndim - axis))
+    lower, upper = (resize.sample(x, axis, t.floor(sources) + offset, "nearest") for offset in (0, moves))
+    return lower * (1 - share) + upper * share
