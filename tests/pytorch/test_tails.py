@@ -189,5 +189,5 @@ def test_slopes_where_formulas_switch():
     tuned.compile([x.numpy()], loss=rnnc.nn.mean_squared_error, optimizer=rnnc.nn.SGD(1.0), threads=1)
     tuned.train_one_batch(x.numpy(), target.numpy())
     F.mse_loss(model(x), target).backward()
-    for ours, theirs in zip(tuned.parameters(), model.parameters(), strict=True):
+    for ours, theirs in zip(tuned.parameters().values(), model.parameters(), strict=True):
         assert_same(ours.numpy(), (theirs - theirs.grad).detach())

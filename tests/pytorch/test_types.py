@@ -222,7 +222,7 @@ def test_integers_wrap_round(dtype):
             *(x * y, x + 300, x // (y | 1), x / (y | 1), x << (y & 7), x >> (y & 7), x ** (y & 127)),
             *(x < 256, x == -1, x + torch.tensor(300), x + y.char(), x @ y, x.diff(), x.sum()),
             x.clone().add_(y.long() * 1000),
-            x.scatter_add(0, order // 2, y),
+            x.scatter_add(0, order // 2, y).long(),
             x | torch.iinfo(x.dtype).max,
             *(z * 3 for z in kept),
         ]

@@ -31,6 +31,8 @@ _TRIAL_STEPS = 5  # more than the two items that stand for all the steps in a re
 _DRAWS = 12
 _TRIAL_LIMIT = 1 << 12
 _TOLERANCE = 1e-2  # this looks for wrong structure; rounding is for rnnc.verify
+_HALF_TOLERANCE = 1e-1
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 def refuse_stateful(traced: torch.nn.Module, call: Callable[[], Any]) -> None:
@@ -153,12 +155,25 @@ def confirm_loops(
         pairs = list(zip(got, expected))
         if len(pairs) < len(got):
             return  # sizes among the results are numbers to PyTorch
-        if not all(_agree(a, b) for a, b in pairs):
+        failed = [index for index, (a, b) in enumerate(pairs) if not _agree(a, b, _TOLERANCE)]
+        if failed and (halves := _in_half(model, arguments, arrays)):
+            failed = [index for index in failed if not _agree(got[index], halves[index], _HALF_TOLERANCE)]
+        if failed:
             raise UnsupportedError(
                 "a loop is not the same at every step: as a scan it disagrees with PyTorch on inputs of "
                 f"shape {[list(x.shape) for x in arrays]}. It may keep state in a global, an iterator or a "
                 "shared list; rewrite it, or fix its length with shapes= to have it unrolled"
             )
+
+
+def _in_half(model: torch.nn.Module, arguments: Arguments, arrays: list[Array]) -> list[Array]:
+    """The results of a half-precision model in its own type, whose casts and limits the graph keeps."""
+    half = next((x.dtype for x in (*model.parameters(), *model.buffers()) if x.dtype in _HALVES), None)
+    with suppress(Exception), torch.no_grad():  # the model's own code may raise anything
+        if half is not None:
+            inputs = [torch.tensor(x, dtype=half if x.dtype == np.float32 else None) for x in arrays]
+            return _arrays(arguments.call(plain_copy(model, keep_halves=True), inputs))
+    return []
 
 
 def _trial(
@@ -190,10 +205,10 @@ def _arrays(result: Any) -> list[Array]:
     return [as_array(y, "a result") for y in found if isinstance(y, torch.Tensor | np.ndarray)]
 
 
-def _agree(got: Array, expected: Array) -> bool:
+def _agree(got: Array, expected: Array, tolerance: float) -> bool:
     if got.shape != expected.shape:
         return False
     if expected.dtype.kind != "f":
         return not got.size or bool((got == expected).mean() > 0.9)  # rounding may break a tie otherwise
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-6)
-    return bool(np.allclose(got, expected, rtol=0, atol=_TOLERANCE * scale, equal_nan=True))
+    return bool(np.allclose(got, expected, rtol=0, atol=tolerance * scale, equal_nan=True))

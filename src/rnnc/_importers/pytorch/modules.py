@@ -86,11 +86,11 @@ def blank_like(value: Any) -> Any:
         return None
 
 
-def plain_copy(model: nn.Module) -> nn.Module:
-    """A copy that PyTorch can run beside the graph: on the CPU, with tensors of its own and no halves."""
+def plain_copy(model: nn.Module, keep_halves: bool = False) -> nn.Module:
+    """A copy that PyTorch can run beside the graph: on the CPU, with its own tensors, halves as float32."""
 
     def plain(x: torch.Tensor) -> torch.Tensor:
-        is_half = x.is_floating_point() and x.element_size() < 4
+        is_half = x.is_floating_point() and x.element_size() < 4 and not keep_halves
         y = x.detach().to("cpu", torch.float32 if is_half else x.dtype, copy=True)
         return nn.Parameter(y, requires_grad=False) if isinstance(x, nn.Parameter) else y
 

@@ -92,7 +92,9 @@ def converted(rule: Rule, name: str, args: Any, kwargs: Any, lower: Lower) -> An
 
     if rule.kind != Kind.ARITHMETIC:
         result = call(fitted_numbers((args, kwargs)))
-        return map_leaves(lambda y: _like_operands(y, args[:1], (args, kwargs)), result)
+        result = map_leaves(lambda y: _like_operands(y, args[:1], (args, kwargs)), result)
+        wraps = rule.kind == Kind.ACCUMULATING and result.form.dtype == t.INT
+        return Typed(result.read(), result.width) if wraps else result
     if args and all(map(is_number, args)):
         return Proxy.of_numbers(enclosed(_in_python(name, call, (args, kwargs))))
     return _elementwise(call, (args, kwargs))

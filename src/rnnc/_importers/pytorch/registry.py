@@ -21,7 +21,8 @@ _AUGMENTED = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "
 
 class Kind(Enum):
     VALUE = auto()  # takes and gives tensors of the graph
-    ARITHMETIC = auto()  # as VALUE, and narrow integers wrap round
+    ACCUMULATING = auto()  # as VALUE, and narrow integers wrap round
+    ARITHMETIC = auto()  # as ACCUMULATING, and the operands are promoted to one type
     VIEW = auto()  # as VALUE, and the result shares memory with the first operand
     VIEW_OR_COPY = auto()  # which of the two depends on strides
     RAW = auto()  # takes and gives the model's own values

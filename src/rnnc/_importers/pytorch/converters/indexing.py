@@ -257,7 +257,7 @@ def _inverse(order: Sequence[int]) -> list[int]:
     return [order.index(axis) for axis in range(len(order))]
 
 
-@converts("index_put")
+@converts("index_put", kind=Kind.ACCUMULATING)
 def index_put(x: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
     return _put(x, dict(enumerate(indices)), values, "add" if accumulate else "set")
 
@@ -294,7 +294,7 @@ def take(x: Tensor, index: Tensor) -> Tensor:
     return t.take(t.reshape(x, [-1]), index)
 
 
-@converts("scatter")
+@converts("scatter", kind=Kind.ACCUMULATING)
 def scatter(
     x: Tensor, dim: int, index: Tensor, src: Any = None, value: Any = None, reduce: str | None = None
 ) -> Tensor:
@@ -306,10 +306,12 @@ def scatter(
     )
 
 
-converts("scatter_add")(lambda x, dim, index, src: scatter(x, dim, index, src, reduce="add"))
+converts("scatter_add", kind=Kind.ACCUMULATING)(
+    lambda x, dim, index, src: scatter(x, dim, index, src, reduce="add")
+)
 
 
-@converts("scatter_reduce")
+@converts("scatter_reduce", kind=Kind.ACCUMULATING)
 def scatter_reduce(
     x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool = True
 ) -> Tensor:
@@ -326,7 +328,7 @@ def _at_positions(x: Tensor, dim: int, index: Tensor, values: Operand, combine: 
     return _put(x, {t.axis_of(dim, x.ndim): t.reshape(index, [-1])}, t.as_tensor(values, x.dtype), combine)
 
 
-converts("index_add")(
+converts("index_add", kind=Kind.ACCUMULATING)(
     lambda x, dim, index, source, alpha=1: _at_positions(x, dim, index, source * alpha, "add")
 )
 converts("index_copy")(lambda x, dim, index, source: _at_positions(x, dim, index, source, "set"))

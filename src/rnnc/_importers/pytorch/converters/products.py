@@ -22,7 +22,7 @@ converts("__rmatmul__")(lambda x, other: t.matmul(other, x))
 converts("outer", "ger", kind=Kind.ARITHMETIC)(lambda x, vec2: t.expand_dims(x, 1) * vec2)
 
 
-@converts("linear")
+@converts("linear", kind=Kind.ACCUMULATING)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     y = x @ t.transpose(weight)
     return y if bias is None else y + bias
@@ -34,18 +34,18 @@ def bilinear(x: Tensor, other: Tensor, weight: Tensor, bias: Tensor | None = Non
     return y if bias is None else y + bias
 
 
-@converts("addmm", "baddbmm", "addmv")
+@converts("addmm", "baddbmm", "addmv", kind=Kind.ACCUMULATING)
 def addmm(x: Tensor, first: Tensor, second: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     product = first @ second if alpha == 1 else (first @ second) * alpha
     return product if beta == 0 else product + (x if beta == 1 else x * beta)
 
 
-@converts("einsum")
+@converts("einsum", kind=Kind.ACCUMULATING)
 def einsum_(equation: str, *operands: Any) -> Tensor:
     return einsum(equation, *(operands[0] if isinstance(operands[0], list | tuple) else operands))
 
 
-@converts("tensordot")
+@converts("tensordot", kind=Kind.ACCUMULATING)
 def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
     pairs = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
     first, second = ([t.axis_of(axis, x.ndim) for axis in axes] for x, axes in zip((a, b), pairs))
