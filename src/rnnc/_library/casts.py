@@ -1,39 +1,18 @@
-"""Casts to the types that a graph lacks. A narrow integer is held as int64, and a half float as float32."""
-
-import numpy as np
+"""Casts as importers need them: to the types that a graph lacks, and from Python's doubles."""
 
 from rnnc import _trace as t
 from rnnc._ir.graph import Value
-from rnnc._ir.types import DType
 from rnnc._ops import Broadcast, Elementwise, Reshape, Size
 from rnnc._trace import Tensor
 from rnnc._trace.builder import Builder, current, known_array
+from rnnc._trace.maths import converted
 from rnnc._trace.tensor import apply, emit, unstretched
+
+__all__ = ["converted", "enclosed"]
 
 _LONGEST_FORMULA = 64  # nodes
 # On float32 operands, these give the same bits whether or not they pass through float64.
 _ROUNDED_ALIKE = ("add", "sub", "mul", "div", "sqrt", "neg", "abs", "max", "min")
-
-
-def converted(x: Tensor, name: str) -> Tensor:
-    """What a cast to the NumPy type `name`, or to "bfloat16", gives."""
-    if name in ("float16", "bfloat16"):
-        return t.rounded_to(x, name)
-    dtype = np.dtype(name)
-    if dtype.kind not in "iu":
-        return t.cast(x, DType.of(dtype))
-    if x.dtype.is_float:  # as on x86, NaN and what does not fit become the least int32 or int64
-        limit = 2 ** (31 if dtype.kind == "i" and dtype.itemsize <= 4 else 63)
-        return wrapped(t.where(abs(x) < float(limit), t.cast(x, t.INT), -limit), name)
-    return t.cast(x, t.INT) if x.dtype == t.BOOL else wrapped(x, name)
-
-
-def wrapped(x: Tensor, name: str) -> Tensor:
-    """Integers brought into the range of the NumPy type `name`, as overflow does."""
-    if x.dtype != t.INT or np.dtype(name).itemsize == 8:
-        return x
-    limits = np.iinfo(name)
-    return ((x - limits.min) & (limits.max - limits.min)) + limits.min if limits.min else x & limits.max
 
 
 def enclosed(y: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Reductions that are composed of others."""
 
 import math
+from functools import partial
 
 from rnnc import _trace as t
 from rnnc._ir import dims
@@ -11,17 +12,34 @@ from rnnc._trace.reductions import Axes
 
 def variance(x: Tensor, axis: Axes = None, keepdims: bool = False, correction: Operand = 0) -> Tensor:
     """The summed squares about the mean, divided by their count less `correction`."""
-    count = dims.product(x.shape[a] for a in t.axes_of(axis, x.ndim))
-    centred = x - t.mean(x, axis, keepdims=True)
-    drift = t.sum(centred, axis, keepdims)  # what rounding the mean has left over
-    squares = t.sum(centred * centred, axis, keepdims)
-    spread = t.where(squares == math.inf, squares, t.relu(squares - drift * (drift / count)))
-    return spread / t.relu(t.as_tensor(count, spread.dtype) - correction)
+    return _spread(*_centred(x, axis), correction, axis=axis, keepdims=keepdims)
 
 
 def deviation(x: Tensor, axis: Axes = None, keepdims: bool = False, correction: Operand = 0) -> Tensor:
     """The root of `variance`, even where that is too large or too small for float32."""
-    return t.in_double(lambda x, fewer: t.sqrt(variance(x, axis, keepdims, fewer)), x, correction)
+
+    def root(*operands: Tensor) -> Tensor:
+        return t.sqrt(_spread(*operands, axis=axis, keepdims=keepdims))
+
+    return t.in_double(root, *_centred(x, axis), correction)
+
+
+def _centred(x: Tensor, axis: Axes) -> tuple[Tensor, Tensor]:
+    """`x` less its rounded mean, and the mean that the rounding leaves in that."""
+    mean = partial(t.mean, axis=axis, keepdims=True)
+    centred = x - t.in_double(mean, x)
+    if centred.dtype == t.DOUBLE:
+        return centred, mean(centred)
+    return centred, t.in_double(lambda x: mean(x) - t.cast(mean(x), t.FLOAT), x)
+
+
+def _spread(centred: Tensor, drift: Tensor, correction: Operand, *, axis: Axes, keepdims: bool) -> Tensor:
+    axes = t.axes_of(axis, centred.ndim)
+    count = t.as_tensor(dims.product(centred.shape[a] for a in axes), centred.dtype)
+    squares = t.sum(centred * centred, axes, keepdims=True)
+    total = t.where(squares == math.inf, squares, t.relu(squares - drift * drift * count))
+    result = total / t.relu(count - correction)
+    return result if keepdims else t.squeeze(result, *axes)
 
 
 def logsumexp(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:

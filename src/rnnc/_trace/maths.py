@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
-from rnnc._ir.types import FLOAT, INT
+import numpy as np
+
+from rnnc._ir.types import BOOL, FLOAT, INT, DType
 from rnnc._trace.tensor import (
     Operand,
     Tensor,
@@ -12,6 +15,8 @@ from rnnc._trace.tensor import (
     broadcast_shapes,
     broadcast_to,
     cast,
+    copied,
+    element_type,
     promote,
 )
 
@@ -35,6 +40,35 @@ floor, ceil, round = map(_unary, ["floor", "ceil", "round"])
 def rounded_to(x: Tensor, name: str) -> Tensor:
     """The float32 tensor that holds what a cast to "float16" or "bfloat16" gives."""
     return apply({"float16": "round_half", "bfloat16": "round_bfloat"}[name], cast(x, FLOAT))
+
+
+def converted(x: Tensor, name: str) -> Tensor:
+    """What a cast to the NumPy type `name`, or to "bfloat16", gives. Narrow types are held widened."""
+    if name in ("float16", "bfloat16"):
+        return rounded_to(x, name)
+    dtype = np.dtype(name)
+    if dtype.kind not in "iu":
+        return cast(x, DType.of(dtype))
+    if x.dtype.is_float:  # as on x86, NaN and what does not fit become the least int32 or int64
+        limit = 2 ** (31 if dtype.kind == "i" and dtype.itemsize <= 4 else 63)
+        return _wrapped(where(abs(x) < float(limit), cast(x, INT), -limit), name)
+    return cast(x, INT) if x.dtype == BOOL else _wrapped(x, name)
+
+
+def _wrapped(x: Tensor, name: str) -> Tensor:
+    """Integers brought into the range of the NumPy type `name`, as overflow does."""
+    if x.dtype != INT or np.dtype(name).itemsize == 8:
+        return x
+    limits = np.iinfo(name)
+    return ((x - limits.min) & (limits.max - limits.min)) + limits.min if limits.min else x & limits.max
+
+
+def astype(x: Operand, dtype: Any) -> Tensor:
+    """`x` in a type that a user names: the graph's, Python's or NumPy's, which may round or wrap."""
+    held = element_type(dtype)
+    if isinstance(dtype, DType) or dtype is float or np.dtype(dtype) == held.numpy:
+        return copied(x, held)
+    return converted(copied(x), np.dtype(dtype).name)
 
 
 def where(condition: Operand, a: Operand, b: Operand) -> Tensor:

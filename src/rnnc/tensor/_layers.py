@@ -30,7 +30,7 @@ def conv(
     `padding` is a width, one width or (before, after) for each axis, "valid", "same" or "causal".
     "same" and "causal" keep the length at stride 1; "causal" pads in front alone.
     """
-    weight = floats(weight)
+    x, weight = floats(x, weight), floats(weight, x)
     if weight.ndim < 3 or groups < 1 or t.fix(weight.shape[0], "a kernel is split into groups") % groups:
         raise IllTypedError(
             f"a kernel is [outputs, channels, *sizes] in {groups} equal groups, not {weight.type}"
@@ -38,9 +38,9 @@ def conv(
     kernel = [t.fix(size, "a kernel's size decides its padding") for size in weight.shape[2:]]
     strides, dilations = per_axis("stride", stride, len(kernel)), per_axis("dilation", dilation, len(kernel))
     return convolution.conv(
-        floats(x),
+        x,
         weight,
-        _vector(bias, weight.shape[:1], "a bias"),
+        _vector(bias, x, weight.shape[:1], "a bias"),
         strides=strides,
         padding=padding_widths(padding, kernel, dilations),
         dilations=dilations,
@@ -72,13 +72,13 @@ def layer_norm(
 ) -> Tensor:
     """Brings `x` to mean 0 and variance 1 over `axis`. `weight` and `bias` broadcast against the result."""
     x = floats(x)
-    return norms.layer_norm(x, t.axes_of(axis, x.ndim), _optional(weight), _optional(bias), float(eps))
+    return norms.layer_norm(x, t.axes_of(axis, x.ndim), _optional(weight, x), _optional(bias, x), float(eps))
 
 
 def rms_norm(x: TensorLike, weight: TensorLike = None, *, axis: PerAxis = -1, eps: float = 1e-5) -> Tensor:
     """x / sqrt(mean(x * x) + eps) * weight, with the mean over `axis`."""
     x = floats(x)
-    return norms.rms_norm(x, t.axes_of(axis, x.ndim), _optional(weight), float(eps))
+    return norms.rms_norm(x, t.axes_of(axis, x.ndim), _optional(weight, x), float(eps))
 
 
 def group_norm(
@@ -89,7 +89,7 @@ def group_norm(
     channels = t.fix(x.shape[1], "channels are split into groups")
     if groups < 1 or channels % groups:
         raise IllTypedError(f"{channels} channels do not make {groups} equal groups")
-    weight, bias = _vector(weight, [channels], "a weight"), _vector(bias, [channels], "a bias")
+    weight, bias = _vector(weight, x, [channels], "a weight"), _vector(bias, x, [channels], "a bias")
     return norms.group_norm(x, groups, weight, bias, float(eps))
 
 
@@ -103,10 +103,11 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalises [batch, channels, ...] by given statistics. The other operands are [channels]."""
-    mean = t.with_shape(floats(mean), [None], "a batch norm has one mean per channel")
-    variance = t.with_shape(floats(variance), mean.shape, "a batch norm has one variance per channel")
-    weight, bias = _vector(weight, mean.shape, "a weight"), _vector(bias, mean.shape, "a bias")
-    return norms.batch_norm(_with_channels(x), mean, variance, weight, bias, float(eps))
+    x = _with_channels(x)
+    mean = t.with_shape(floats(mean, x), [None], "a batch norm has one mean per channel")
+    variance = t.with_shape(floats(variance, x), mean.shape, "a batch norm has one variance per channel")
+    weight, bias = _vector(weight, x, mean.shape, "a weight"), _vector(bias, x, mean.shape, "a bias")
+    return norms.batch_norm(x, mean, variance, weight, bias, float(eps))
 
 
 def per_axis(name: str, value: Any, rank: int, least: int = 1) -> list[int]:
@@ -155,9 +156,13 @@ def _with_channels(x: TensorLike) -> Tensor:
     return x
 
 
-def _optional(x: TensorLike) -> Tensor | None:
-    return None if x is None else floats(x)
+def _optional(values: TensorLike, x: Tensor) -> Tensor | None:
+    return None if values is None else floats(values, x)
 
 
-def _vector(x: TensorLike, shape: Sequence[Any], what: str) -> Tensor | None:
-    return None if x is None else t.with_shape(floats(x), shape, f"{what} has one value per channel")
+def _vector(values: TensorLike, x: Tensor, shape: Sequence[Any], what: str) -> Tensor | None:
+    return (
+        None
+        if values is None
+        else t.with_shape(floats(values, x), shape, f"{what} has one value per channel")
+    )

@@ -15,8 +15,10 @@ from rnnc._trace.tensor import copied
 TensorLike: TypeAlias = Any
 
 
-def floats(x: TensorLike) -> Tensor:
-    return t.floating(x)
+def floats(x: TensorLike, *beside: TensorLike) -> Tensor:
+    """`x` as floats. It is float64 if it or anything `beside` it is a float64 tensor."""
+    others = [y for y in beside if isinstance(y, Tensor)]
+    return t.floating(t.promote(x, *others)[0])
 
 
 def _elementwise(
@@ -174,7 +176,7 @@ def matmul(a: TensorLike, b: TensorLike) -> Tensor:
 
 def einsum(equation: str, *operands: TensorLike) -> Tensor:
     """Einstein summation. The operands are multiplied from left to right."""
-    return _einsum.einsum(equation, *map(copied, operands))
+    return _einsum.einsum(equation, *(t.promote(*operands) if operands else ()))
 
 
 def stop_gradient(x: Any) -> Tensor:

@@ -11,7 +11,8 @@ from rnnc._ir.dims import Dim, Expr
 from rnnc._ir.graph import IllTypedError
 from rnnc._library import indexing
 from rnnc._trace import Tensor
-from rnnc._trace.tensor import copied, element_type
+from rnnc._trace.maths import astype
+from rnnc._trace.tensor import copied
 from rnnc.tensor._maths import TensorLike
 
 Sizes: TypeAlias = Dim | Sequence[Dim]
@@ -19,7 +20,7 @@ Sizes: TypeAlias = Dim | Sequence[Dim]
 
 def asarray(x: TensorLike, dtype: Any = None) -> Tensor:
     """A tensor from a number, a size, or a copy of an array or of a PyTorch parameter."""
-    return copied(x, None if dtype is None else element_type(dtype))
+    return copied(x) if dtype is None else astype(x, dtype)
 
 
 def full(shape: Sizes, value: TensorLike, dtype: Any = None) -> Tensor:
@@ -160,7 +161,6 @@ def _axes(axis: int | Sequence[int]) -> Sequence[int]:
 
 
 def _parts(parts: Sequence[TensorLike]) -> list[Tensor]:
-    tensors = [copied(x) for x in parts]
-    if not tensors:
+    if not (items := list(parts)):
         raise IllTypedError("there are no tensors to join")
-    return tensors
+    return t.promote(*items)
