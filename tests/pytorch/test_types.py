@@ -232,6 +232,14 @@ def test_integers_wrap_round(dtype):
     assert_exact(forward, [(draw(n), draw(n)) for n in (8, 40)])
 
 
+def test_types_that_only_store_values():
+    counts = torch.tensor([3, 40_000], dtype=torch.uint16)
+    weight = torch.tensor([0.3, -7]).to(torch.float8_e4m3fn)
+    assert_exact(lambda n: (n.short(), n.int() * 2, n.float() * weight.float()), [(counts,)])
+    with pytest.raises(rnnc.UnsupportedError, match="a cast to torch.float8_e4m3fn"):
+        rnnc.compile(stateless(lambda n: n.to(weight.dtype).float()), (counts,))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_half_model_computes_in_float32_and_knows_its_type(dtype):
     def forward(m, x):

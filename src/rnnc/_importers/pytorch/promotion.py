@@ -69,10 +69,10 @@ def operands_in(tree: Any) -> list[Any]:
 def cast_operand(value: Any, dtype: torch.dtype) -> Tensor:
     """A tensor or a number of the model's, as a cast to `dtype` leaves it."""
     if isinstance(value, torch.Tensor) and not proxy_of(value).holds_numbers:
-        proxy = proxy_of(value)
-        is_exact = torch.promote_types(proxy.width, dtype) == dtype
-        is_exact = is_exact and proxy.width.is_floating_point == dtype.is_floating_point
-        return t.cast(proxy.read(), element_type(dtype)) if is_exact else held_as(proxy.read(), dtype)
+        x, width = proxy_of(value).read(), proxy_of(value).width
+        is_wider = dtype.itemsize > width.itemsize and (dtype.is_signed or not width.is_signed)
+        is_exact = dtype == width or (is_wider and x.dtype == element_type(dtype))
+        return x if is_exact else held_as(x, dtype)
     return held_as(enclosed(t.cast(tensor_of(value), element_type(dtype))), dtype)
 
 
