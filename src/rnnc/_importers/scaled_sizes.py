@@ -41,10 +41,9 @@ def scaled(size: Dim, scale: float) -> Dim:
     """The whole part of their product in float32."""
     product, ratio = t.as_tensor(size, t.FLOAT) * scale, ratio_of(scale)
     if not isinstance(size, int) and not ratio.is_exact:
-        formula, tried = size * ratio.top // ratio.bottom, np.arange(_LONGEST_TRIED)
-        if (
-            np.floor(tried.astype(np.float32) * np.float32(scale)) == tried * ratio.top // ratio.bottom
-        ).all():
+        top, bottom = (dims.evaluate(part, {}) for part in (ratio.top, ratio.bottom))
+        formula, tried = size * top // bottom, np.arange(_LONGEST_TRIED)
+        if (np.floor(tried.astype(np.float32) * np.float32(scale)) == tried * top // bottom).all():
             return _checked(formula, t.cast(_rounded_at_each_step(product), t.INT))
         t.require_at_least(formula, 1, "a scaled axis keeps an element")
     return sizes.size_of(_whole(product), "the scaled size")
