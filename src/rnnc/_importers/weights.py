@@ -8,7 +8,7 @@ import re
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
@@ -17,7 +17,6 @@ from rnnc import _trace as t
 from rnnc._ir.types import Array, DType
 from rnnc._ops import Constant
 from rnnc._trace import Tensor
-from rnnc._trace.builder import current_source
 from rnnc._trace.tensor import emit
 
 _STATISTICS = re.compile(r"(moving_|running_|/)(mean|var|variance)$")  # measured, not learned
@@ -44,6 +43,11 @@ class FineTuning:
     always_eval: bool
     marks_weights: bool = False  # so a graph with no `NamedWeight` has no weights
     train_mode: str | None = None  # the first thing that the source does otherwise in train mode
+    frozen: set[Hashable] = field(default_factory=set)  # the origins of further frozen weights
+
+    def note_train_mode(self, difference: str) -> None:
+        if not self.always_eval:
+            self.train_mode = self.train_mode or difference
 
 
 fine_tuning: ContextVar[FineTuning | None] = ContextVar("fine_tuning", default=None)
@@ -62,16 +66,12 @@ def are_kept_apart() -> bool:
     return fine_tuning.get() is not None
 
 
-def differs_in_training(what: str) -> None:
-    """What an importer calls for a layer, such as dropout, that it imports as it acts at inference."""
-    if (tuning := fine_tuning.get()) is not None and not tuning.always_eval:
-        tuning.train_mode = tuning.train_mode or f"{current_source()}: it is {what}"
-
-
 def as_weight(array: Array, origin: Hashable, name: str, is_trainable: bool = True) -> Tensor:
     """What an importer calls, in place of `typed_constant`, for an array that the model has learned."""
-    if not are_kept_apart() or array.dtype.kind != "f" or not array.size or _STATISTICS.search(name):
+    tuning = fine_tuning.get()
+    if tuning is None or array.dtype.kind != "f" or not array.size or _STATISTICS.search(name):
         return t.typed_constant(array)
+    is_trainable = is_trainable and origin not in tuning.frozen
     return emit(
         NamedWeight(array.astype(DType.of(array.dtype).numpy, copy=False), origin, name, is_trainable)
     )

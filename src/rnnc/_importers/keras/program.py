@@ -18,9 +18,11 @@ from rnnc._importers.keras.live import read_live
 from rnnc._importers.keras.model import Layer, Network, Ref, Version, chain, flatten, leaves_of, mapped
 from rnnc._importers.keras.stateful import is_stateful, needs_explicit_state
 from rnnc._importers.keras.support import check_support
+from rnnc._importers.keras.training import note_training_rules
 from rnnc._importers.options import Options
 from rnnc._importers.reading import reading
 from rnnc._importers.signature import Axis, Declared, check_names, example_arrays
+from rnnc._importers.weights import fine_tuning
 from rnnc._ir import dims
 from rnnc._ir.program import Branch, Port, Program, Tree
 from rnnc._ir.types import TensorType
@@ -46,6 +48,8 @@ def _traced(root: Layer, network: Network, version: Version, options: Options) -
     needed = network.needed_for(wanted)
     layers = [network.calls[key].layer for key in needed]
     check_support(layers, version)
+    if (tuning := fine_tuning.get()) is not None:
+        note_training_rules(root, tuning)
 
     refs = _input_refs(network)
     check_names(options.shapes, list(refs), "shapes=")

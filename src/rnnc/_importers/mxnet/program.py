@@ -13,10 +13,11 @@ from rnnc._importers.mxnet import interface
 from rnnc._importers.mxnet.checkpoint import read_checkpoint
 from rnnc._importers.mxnet.elements import Integers, typed
 from rnnc._importers.mxnet.ordering import step_by_step
+from rnnc._importers.mxnet.training import note_training_rules
 from rnnc._importers.mxnet.walker import Walker, has_open_axes, reads, refuse_unsupported
 from rnnc._importers.options import Options
 from rnnc._importers.signature import check_names, example_arrays
-from rnnc._importers.weights import as_weight
+from rnnc._importers.weights import as_weight, fine_tuning
 from rnnc._ir.graph import IllTypedError
 from rnnc._ir.program import Branch, Port, Program
 from rnnc._ir.types import Array, DType
@@ -29,6 +30,8 @@ def import_checkpoint(path: Path, options: Options) -> Program:
     wanted = interface.chosen_outputs(graph, options.outputs)
     nodes = step_by_step(graph.needed_for(wanted.values(), reads))
     refuse_unsupported(nodes)
+    if (tuning := fine_tuning.get()) is not None:
+        note_training_rules(nodes, tuning)
 
     named = {*options.shapes, *options.pin, *(options.example if isinstance(options.example, dict) else ())}
     arguments = interface.input_names(checkpoint, named)

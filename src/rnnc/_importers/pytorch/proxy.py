@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from rnnc import _trace as t
+from rnnc._importers.gradients import detached
 from rnnc._importers.pytorch.frames import caller, demanded_answer, site_of
 from rnnc._importers.pytorch.numbers import Shape, is_symbolic, number
 from rnnc._importers.pytorch.session import refusal, session
 from rnnc._importers.pytorch.steps import irregular, varies
 from rnnc._importers.pytorch.storage import Row, Storage, View, look, write_back
-from rnnc._importers.weights import as_weight
+from rnnc._importers.weights import are_kept_apart, as_weight
 from rnnc._ir.dims import Dim
 from rnnc._ir.types import Array, DType, TensorType
 from rnnc._library import casts
@@ -104,7 +105,7 @@ class Proxy(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.detach.default:  # from the old Variable(...)
-            return args[0].viewed()
+            return args[0].viewed(detached) if are_kept_apart() else args[0].viewed()
         raise refusal(f"{func} is called from compiled code (TorchScript or C++); use the Python original")
 
     def viewed(self, *views: View, form: TensorType | None = None) -> Proxy:

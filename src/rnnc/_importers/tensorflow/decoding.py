@@ -142,7 +142,7 @@ class _Attributes(Mapping[str, Any]):
     def _values(self) -> dict[str, Any]:
         items = sorted(self._proto.attr.items())
         with reading(f"the node {self._proto.name!r}"):
-            return {key: self._value(value) for key, value in items if not key.startswith("_")}
+            return {key: self._value(value) for key, value in items if _is_kept(key, value)}
 
     def _value(self, value: Any) -> Any:
         kind = value.WhichOneof("value") or "list"
@@ -163,3 +163,8 @@ class _Attributes(Mapping[str, Any]):
             case "func":
                 return self._library.function(item.name)
         return item
+
+
+def _is_kept(key: str, value: Any) -> bool:
+    """Of TensorFlow's private attributes, only the one that tf.custom_gradient leaves matters."""
+    return not key.startswith("_") or (key == "_gradient_op_type" and value.s.startswith(b"CustomGradient"))

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from rnnc import _trace as t
 from rnnc._importers import sizes
-from rnnc._importers.gradients import detached
+from rnnc._importers.gradients import detached, unknown_gradient
 from rnnc._importers.symbolic import Comparison, conjuncts, is_pure
 from rnnc._importers.tensorflow.graph import Function
 from rnnc._importers.tensorflow.registry import operator
@@ -40,8 +41,12 @@ def stop_gradient(x: Item) -> Item | Tensor:
 
 
 @operator("IdentityN", takes_handles=True)
-def identities(*items: Item) -> Sequence[Item]:
-    return items
+def identities(*items: Item, _gradient_op_type: Any = None) -> Sequence[Item | Tensor]:
+    if _gradient_op_type is None:
+        return items
+    reason = "rnnc cannot run a tf.custom_gradient; write it with ordinary operators and tf.stop_gradient"
+    tensors = [x for x in items if isinstance(x, Tensor)]
+    return [unknown_gradient(x, tensors, reason) if isinstance(x, Tensor) else x for x in items]
 
 
 @operator("LoopSwitch", takes_handles=True)
