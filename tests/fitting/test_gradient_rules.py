@@ -93,6 +93,7 @@ FOLLOWED = {
     "detach": lambda self, h: h + (h.sign() - h).detach(),
     "data": lambda self, h: h.data * h + self.inner.bias.data,
     "Variable": lambda self, h: torch.autograd.Variable(h).exp(),
+    "ties": lambda self, h: torch.logaddexp(h - h.detach(), torch.zeros(4)) + (h - h.detach()).sign(),
     "in place": lambda self, h: (h + 1).detach_().exp() + torch.detach(h)[..., :1],
     "copy changed": lambda self, h: h.detach().clone().add_(h),
     "no_grad": without_gradients,

@@ -63,7 +63,9 @@ def atan2(y: Operand, x: Operand) -> Tensor:
 
 def logaddexp(a: Operand, b: Operand) -> Tensor:
     a, b = _floats(a, b)
-    return t.where((a == b) & (abs(a) == math.inf), a, t.maximum(a, b) + t.log1p(t.exp(-abs(a - b))))
+    # One test picks both, so that the gradient is right at a tie too.
+    larger, smaller = t.where(a > b, a, b), t.where(a > b, b, a)
+    return t.where((a == b) & (abs(a) == math.inf), a, larger + t.log1p(t.exp(smaller - larger)))
 
 
 def xlogy(a: Operand, b: Operand) -> Tensor:

@@ -93,7 +93,8 @@ def clip(x: Tensor, low: Operand | None = None, high: Operand | None = None) -> 
 
 
 def sign(x: Tensor) -> Tensor:
-    return where(x > 0, 1, where(x < 0, -1, x))
+    rest = apply("floor", x) if x.dtype.is_float else x  # zero or NaN, with a slope of 0
+    return where(x > 0, 1, where(x < 0, -1, rest))
 
 
 def trunc(x: Tensor) -> Tensor:
