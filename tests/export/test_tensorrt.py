@@ -10,7 +10,7 @@ import torch
 from export import programs
 from export.models import Reader
 from export.network import Network, trt
-from export.support import assert_agrees, assert_streams, declared, kinds, metadata, onnx_runner
+from export.support import assert_agrees, assert_streams, declared, kinds, metadata, onnx_runner, runner
 from helpers import assert_close, program_of, tensor_type
 
 import rnnc
@@ -22,6 +22,7 @@ from rnnc._exporters.preparation import interface
 from rnnc._exporters.tensorrt import library, rewrites, worker
 from rnnc._exporters.tensorrt.profile import profile
 from rnnc._library import indexing
+from rnnc._reference import interpret
 from rnnc._streaming import streamed
 
 HARD, RELU, TANH = ("hard_sigmoid", 0.3, 0.4), ("relu",), ("tanh",)
@@ -137,6 +138,17 @@ def test_a_long_sum_is_taken_in_blocks(tmp_path):
     run = onnx_runner(built(program, tmp_path, shapes={"T": (1, 100, 10**6)}))
     for steps in (1, 1024, 10**6):
         assert_close(run(np.full((steps, 3), 36.6, "f4"))[0], np.full(3, 36.6))
+
+
+def test_pairs_hold_integers_that_float32_cannot():
+    def body(n):
+        wide = t.cast(n, t.DOUBLE)
+        return [t.cast(y, t.INT) for y in (wide * 0.75, t.floor(wide / 3), t.ceil(wide / 3))]
+
+    program = program_of(lambda n: t.composite("in_double", body, {"n": n}), programs.COUNTS)
+    n = np.concatenate([np.arange(-9, 9) + start for start in (0, 2**24, 1_700_000_000, -(2**31))])
+    for got, wanted in zip(runner("tensorrt", program, None)(n), interpret(program, n), strict=True):
+        assert_close(got, wanted)
 
 
 def test_a_stream_keeps_its_running_total_as_a_pair(tmp_path):

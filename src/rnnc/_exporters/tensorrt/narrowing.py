@@ -1,7 +1,7 @@
 """TensorRT has no float64. A model's own doubles are refused, and those that rnnc adds are emulated.
 
-An emulated double is a *pair*: a last axis of its nearest float32, and what that leaves over. Arithmetic and
-logarithms keep both parts. Any other op works on the first alone.
+An emulated double is a *pair*: a last axis of its nearest float32, and what that leaves over. Arithmetic,
+logarithms and casts keep both parts. Any other op works on the first alone.
 """
 
 import math
@@ -22,6 +22,7 @@ from rnnc._trace import Tensor
 from rnnc._trace.tensor import emit
 
 _WIDENING_LAYERS = ("cumsum", "in_double")
+_NOISE = 2.0**-46  # a pair this near to a whole number, for its size, is taken to be that number
 _EXPONENTS = np.arange(-126, 127)
 
 
@@ -79,10 +80,6 @@ def _emulate(rewriter: Rewriter, node: Node, operands: list[Tensor]) -> Sequence
             return t.where(t.expand_dims(operands[0], -1), *operands[1:])
         case ops.Elementwise(function) if function in _FUNCTIONS:
             return _FUNCTIONS[function](*operands)
-        case ops.Elementwise("to_double"):
-            return _exact(t.cast(operands[0], FLOAT))
-        case ops.Elementwise("to_float"):
-            return operands[0][..., 0]
     rounded = [x[..., 0] if type.dtype == DOUBLE else x for x, type in zip(operands, node.input_types)]
     (y,) = rewriter.emit(node.op, rounded)
     return _exact(y) if node.outputs[0].type.dtype == DOUBLE else y
@@ -135,6 +132,21 @@ def _log(a: Tensor) -> Tensor:
     return _add(whole, _pair(t.log(x / power[..., 0]), a[..., 1] / x))
 
 
+def _widened(x: Tensor) -> Tensor:
+    high = t.cast(x, FLOAT)
+    return _pair(high, t.cast(x - t.cast(high, t.INT), FLOAT)) if x.dtype == t.INT else _exact(high)
+
+
+def _floor(a: Tensor) -> Tensor:
+    whole = t.floor(a[..., 0])
+    return _pair(whole, t.where(whole == a[..., 0], t.floor(a[..., 1] + _NOISE * abs(whole)), 0))
+
+
+def _to_int(a: Tensor) -> Tensor:
+    whole = t.where(a[..., :1] < 0, -_floor(-a), _floor(a))
+    return t.cast(whole[..., 0], t.INT) + t.cast(whole[..., 1], t.INT)
+
+
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "add": _add,
     "sub": lambda a, b: _add(a, -b),
@@ -142,4 +154,9 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "mul": _multiply,
     "div": _divide,
     "log": _log,
+    "floor": _floor,
+    "ceil": lambda a: -_floor(-a),
+    "to_double": _widened,
+    "to_float": lambda a: a[..., 0],
+    "to_int": _to_int,
 }
