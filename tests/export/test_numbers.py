@@ -80,12 +80,8 @@ def extremes(x, n):
     ]
 
 
-def layers(x, n):
-    return [y for y in programs.layers(x, n) if getattr(y.value.node.op, "name", "") != "conv_transpose"]
-
-
 @every_target
-@pytest.mark.parametrize("function", [extremes, layers, programs.structure, programs.control])
+@pytest.mark.parametrize("function", [extremes, programs.layers, programs.structure, programs.control])
 def test_nan_and_infinity_go_where_they_go_in_the_engine(function, target, tmp_path):
     program = programs.program(function)
     run = runner(target, program, tmp_path)
