@@ -236,7 +236,7 @@ def test_types_that_only_store_values():
     counts = torch.tensor([3, 40_000], dtype=torch.uint16)
     weight = torch.tensor([0.3, -7]).to(torch.float8_e4m3fn)
     assert_exact(lambda n: (n.short(), n.int() * 2, n.float() * weight.float()), [(counts,)])
-    with pytest.raises(rnnc.UnsupportedError, match="a cast to torch.float8_e4m3fn"):
+    with pytest.raises(rnnc.UnsupportedError, match=r"a cast to torch\.float8_e4m3fn"):
         rnnc.compile(stateless(lambda n: n.to(weight.dtype).float()), (counts,))
 
 
