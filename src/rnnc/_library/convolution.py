@@ -49,15 +49,18 @@ def conv_transpose(
     padding: Padding,
     dilations: Sequence[int],
     groups: int = 1,
+    skips_zeros: bool = True,
 ) -> Tensor:
     """`weight` is [channels, outputs / groups, *kernel]. `padding` is cut from the full result.
 
     A negative width lengthens the result instead, which is how output padding is given.
+    Layers in files of format 1 lack `skips_zeros`: all their phases share one convolution, filled with zeros.
     """
     x = _with_channels(x, weight, weight.shape[0])
     operands = {"x": x, "weight": weight, "bias": bias}
     layout = {"strides": tuple(strides), "padding": tuple(map(tuple, padding)), "dilations": tuple(dilations)}
-    return t.composite("conv_transpose", _conv_transpose, operands, groups=groups, **layout)[0]
+    method = {"skips_zeros": True} if skips_zeros else {}
+    return t.composite("conv_transpose", _conv_transpose, operands, groups=groups, **layout, **method)[0]
 
 
 def _with_channels(x: Tensor, weight: Tensor, channels: Dim) -> Tensor:
@@ -101,6 +104,7 @@ def _conv_transpose(
     padding: Padding,
     dilations: Sequence[int],
     groups: int,
+    skips_zeros: bool = False,
 ) -> list[Tensor]:
     """Plain convolutions compute the `stride` interleaved phases of the result as further channels.
 
@@ -129,7 +133,8 @@ def _conv_transpose(
             )
             return t.reshape(y, [x.shape[0], groups, *phases, outputs, *y.shape[2:]])
         axis, stride, parts, done = 3 + 2 * index, strides[index], [], 0
-        runs = _runs(kernel[index], stride, dilations[index], taps.shape[axis])
+        whole = _Run(0, stride, taps.shape[axis] - 1, taps.shape[axis], 1)
+        runs = _runs(kernel[index], stride, dilations[index]) if skips_zeros and stride > 1 else [whole]
         for run in runs:
             own = t.narrow(taps, axis + 1, run.phase, run.phases)
             own = t.narrow(own, axis, taps.shape[axis] - 1 - run.farthest, run.taps, run.step)
@@ -161,10 +166,8 @@ class _Run(NamedTuple):
     step: int
 
 
-def _runs(size: Dim, stride: int, dilation: int, count: Dim) -> list[_Run]:
-    """The phases that have any weight. `count` is the number of taps that all of them span."""
-    if stride == 1:
-        return [_Run(0, 1, count - 1, count, 1)]
+def _runs(size: Dim, stride: int, dilation: int) -> list[_Run]:
+    """The phases that have any weight."""
     offsets: dict[int, list[int]] = {}
     for tap in range(t.fix(size, "a transposed convolution's kernel is split by its stride")):
         offsets.setdefault(tap * dilation % stride, []).append(tap * dilation // stride)
