@@ -37,6 +37,7 @@ def with_python_floats(x):
         x.masked_fill(x > 0, n / 7),
         torch.full((2,), n / 7),
         torch.tensor([n / 7, x.max().item()]),
+        torch.tensor([x[0, 0, :1], x[0, 0, 1:2]]),
         F.leaky_relu(x, 1 / n),
         torch.stack([frame * 0.9**t for t, frame in enumerate(x.unbind(1))]),
     ]

@@ -11,7 +11,7 @@ from rnnc import _trace as t
 from rnnc._importers.pytorch.converters.casts import cast, torch_type
 from rnnc._importers.pytorch.dispatch import lowered
 from rnnc._importers.pytorch.promotion import cast_operand, type_of
-from rnnc._importers.pytorch.proxy import Proxy, element_type, proxy_of
+from rnnc._importers.pytorch.proxy import Proxy, element_type, proxy_of, tensor_of
 from rnnc._importers.pytorch.registry import Kind, Typed, converts, size_of, sizes_of
 from rnnc._importers.pytorch.sequences import as_steps
 from rnnc._importers.pytorch.session import refusal
@@ -79,28 +79,29 @@ def new(x: torch.Tensor, *sizes: Any) -> Any:
 
 def from_data(data: Any, dtype: Any = None) -> Proxy:
     """A new tensor from the model's tensors, arrays and numbers, nested in lists."""
-    data = _without_steps(data)
+    data = _as_lists(data)
     dtype = _inferred_type(data) if dtype is None else torch_type(dtype)
 
-    def built(item: Any, is_nested: bool) -> Tensor:
+    def built(item: Any) -> Tensor:
         if not isinstance(item, list):
-            x = cast_operand(item, dtype)
-            return t.reshape(x, ()) if is_nested and isinstance(item, torch.Tensor) and _is_one(item) else x
+            return cast_operand(item, dtype)
         if all(type(x) in (bool, int, float) for x in item):
             return cast_operand(np.array(item), dtype)
-        return t.stack([built(x, True) for x in item])
+        return t.stack([built(x) for x in item])
 
-    return Proxy.of(built(data, False), dtype)
-
-
-def _is_one(item: torch.Tensor) -> bool:
-    return not proxy_of(item).holds_numbers and proxy_of(item).form.size == 1
+    return Proxy.of(built(data), dtype)
 
 
-def _without_steps(data: Any) -> Any:
+def _as_lists(data: Any) -> Any:
+    """A list of steps becomes one tensor, and a tensor inside a list counts as a number."""
     if (steps := as_steps(data)) is not None:
         return steps.column()
-    return [_without_steps(item) for item in data] if isinstance(data, list | tuple | range) else data
+    if not isinstance(data, list | tuple | range):
+        return data
+    return [
+        Proxy.like(t.reshape(tensor_of(x), ()), x) if isinstance(x, torch.Tensor) else _as_lists(x)
+        for x in data
+    ]
 
 
 def _inferred_type(data: Any) -> torch.dtype:
