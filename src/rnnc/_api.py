@@ -3,7 +3,7 @@
 import errno
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +20,8 @@ from rnnc._passes.precision import Precision, round_weights
 from rnnc._passes.rolling import roll
 from rnnc._runtime import forks
 from rnnc._runtime.engine import Engine
+from rnnc._verify.frameworks import is_live
+from rnnc._verify.selfcheck import check_capture, keeping_generators
 
 PRECISIONS: dict[str, Precision | None] = {"float32": None, "float16": "float16", "int8": "int8"}
 
@@ -32,8 +34,9 @@ def compile(
     outputs: Sequence[str] | None = None,
     state: Mapping[str, str] | None = None,
     shapes: Mapping[str, Sequence[int | str | None]] | None = None,
-    precision: str = "float32",
+    precision: str | None = None,
     threads: int | None = None,
+    check: bool = True,
 ) -> Engine:
     """Compiles a model to native code. Every input axis that the model does not fix stays dynamic.
 
@@ -47,20 +50,29 @@ def compile(
         outputs: The tensors to return, by their own name or that of their node or layer.
         state: For each input that a stream feeds back, the output that it comes from.
         shapes: Names or sizes for the axes of inputs, as in `{"x": ("batch", "time", 40)}`.
-        precision: "float32"; or "float16" or "int8", for smaller weights and faster products.
+        precision: "float16" or "int8", for smaller weights and faster products. The default, also spelled
+            "float32", is the source's own: float64 stays float64, and all else computes in float32.
         threads: The most threads that a call uses. The default is the CPUs that the process may use.
+        check: Whether to compare a live PyTorch or Keras model with its graph, on the example and at a few
+            other sizes. The model is left as it was.
 
     Raises:
-        UnsupportedError: The model holds something that cannot be compiled faithfully, or is past a limit.
+        UnsupportedError: The model holds something that cannot be compiled faithfully, differs from its
+            graph, or is past a limit.
         InputError: An argument does not fit the model.
         FormatError: The file is missing, damaged or of another kind.
     """
     threads = _thread_count(threads)
-    program = import_program(
-        model, example, pin=pin, outputs=outputs, state=state, shapes=shapes, precision=precision
-    )
-    with _within_means():
-        return Engine(program, threads)
+    narrow = _narrow_type(precision)
+    if not isinstance(check, bool):
+        raise InputError(f"check= takes True or False, not {check!r}")
+    with keeping_generators() if is_live(model) else nullcontext():
+        program = import_program(model, example, pin=pin, outputs=outputs, state=state, shapes=shapes)
+        with _within_means():
+            engine = Engine(program if narrow is None else round_weights(program, narrow), threads)
+            if check and is_live(model):
+                check_capture(model, checked_options(example, shapes, pin, outputs), program, engine)
+    return engine
 
 
 def import_program(
@@ -71,13 +83,10 @@ def import_program(
     outputs: Any = None,
     state: Any = None,
     shapes: Any = None,
-    precision: Any = "float32",
+    precision: Any = None,
 ) -> Program:
     """The first half of `compile`: the graph, before any code is generated."""
-    if not isinstance(precision, str) or precision not in PRECISIONS:
-        raise UnsupportedError(
-            f'precision={precision!r} is not available; use "float32", "float16" or "int8"'
-        )
+    narrow = _narrow_type(precision)
     feedback = by_name("state", state)
     if not all(isinstance(name, str) for name in feedback.values()):
         raise InputError(f'state= takes names, as in {{"h": "h_out"}}, not {state!r}')
@@ -91,7 +100,6 @@ def import_program(
     if feedback:
         program = replace(program, state=tuple(feedback.items()))
         check_state(program)
-    narrow = PRECISIONS[precision]
     with _within_means():
         return program if narrow is None else round_weights(program, narrow)
 
@@ -143,6 +151,14 @@ def _recorded(name: str, pinned: Any) -> Any:
     except InputError:
         return Fixed(type(pinned).__name__)
     return array.astype(DType.of(array.dtype).numpy)
+
+
+def _narrow_type(precision: Any) -> Precision | None:
+    if precision is not None and not (isinstance(precision, str) and precision in PRECISIONS):
+        raise UnsupportedError(
+            f'precision={precision!r} is not available; use "float16", "int8", or None for the model\'s own'
+        )
+    return PRECISIONS[precision or "float32"]
 
 
 def _thread_count(threads: int | None) -> int | None:

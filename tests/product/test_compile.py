@@ -77,6 +77,16 @@ def test_bad_options_are_named(options, message):
         rnnc.compile(gru_model(), **options)
 
 
+@pytest.mark.parametrize("precision", [None, "float32"])
+def test_the_default_precision_is_the_models_own(precision):
+    torch.manual_seed(0)
+    model, x = torch.nn.GRU(3, 4).double(), torch.randn(5, 2, 3, dtype=torch.float64)
+    state = torch.randn(1, 2, 4, dtype=torch.float64)
+    engine = rnnc.compile(model, (x,), pin={"hx": state}, precision=precision)
+    assert_close(engine(x)[0], model(x, state)[0].detach(), 1e-12)
+    assert rnnc.verify(model, engine, (x,)).ok  # which needs every digit of the pinned state
+
+
 def test_an_unknown_precision_is_refused():
     with pytest.raises(rnnc.UnsupportedError, match=r"bfloat16.*int8"):
         rnnc.compile(gru_model(), precision="bfloat16")

@@ -41,7 +41,7 @@ def test_ids_lengths_and_pins_are_valid_after_loading(tmp_path):
     report = rnnc.verify(build(), rnnc.load(tmp_path / "a.rnnc"))
     assert report.ok
     assert {row.output for row in report.rows} == {"y", "hn"}
-    assert len({row.shape for row in report.rows if row.output == "y"}) == 5
+    assert len({row.shape for row in report.rows if row.output == "y"}) >= 7
     assert not any("refused" in note for note in report.notes)
 
 

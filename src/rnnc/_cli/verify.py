@@ -27,7 +27,7 @@ def command(
     tolerance: Annotated[
         float | None,
         typer.Option(
-            metavar="X", help="The error allowed, over an output's largest magnitude. Default: by precision."
+            metavar="X", help="The error allowed, over each element's variation. Default: by precision."
         ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,

@@ -4,24 +4,25 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rnnc._ir.types import Array
-from rnnc._verify.errors import differences, magnitude
+from rnnc._ir.program import Program
+from rnnc._verify.judging import Comparison
 
-TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "int8": 1e-1}
+TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "int8": 1e-1}
 _PARTS = 4
 
 
-def over_time(
-    run: str, got: Sequence[Array], expected: Sequence[Array], axes: Sequence[int | None]
-) -> list[str]:
+def tolerances(program: Program) -> list[float]:
+    """The default for each output."""
+    types = ("float64" if port.dtype == "float64" else "float32" for port in program.outputs)
+    return [TOLERANCES[program.precision or dtype] for dtype in types]
+
+
+def over_time(run: str, outputs: Sequence[Comparison], axes: Sequence[int | None]) -> list[str]:
     """A note with the largest error in each quarter of a run, if any float output has a time axis."""
     errors = [
-        [
-            part.max(initial=0) / (magnitude(b) or 1)
-            for part in np.array_split(differences(a, b), _PARTS, axis)
-        ]
-        for a, b, axis in zip(got, expected, axes)
-        if axis is not None and a.shape == b.shape and b.dtype.kind == "f" and b.shape[axis] >= _PARTS
+        [part.max(initial=0) for part in np.array_split(x.shares, _PARTS, axis)]
+        for x, axis in zip(outputs, axes)
+        if axis is not None and not x.fault and x.expected.dtype.kind == "f" and x.apart.shape[axis] >= _PARTS
     ]
     if not errors:
         return []

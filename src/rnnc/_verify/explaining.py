@@ -1,38 +1,58 @@
 """Saying where a failed run goes wrong."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rnnc._ir.types import Array
+from rnnc._verify import errors
 from rnnc._verify.frameworks import SourceError
+from rnnc._verify.judging import Comparison
 from rnnc._verify.locate import Finding, Locator
 from rnnc._verify.pair import LONG, Pair, Trial
 from rnnc._verify.report import Divergence
 from rnnc._verify.samples import Feeds
 
 
-def explain(pair: Pair, trial: Trial) -> Divergence:
+def explain(pair: Pair, trial: Trial, outputs: Sequence[Comparison]) -> Divergence:
     if isinstance(trial.got, str):
         return Divergence(trial.name, None, None, f"The source ran, but {trial.got}")
-    feeds, expected, chunk = trial.feeds, trial.expected, None
+    feeds, chunk = trial.feeds, None
+    failed = [(index, x) for index, x in enumerate(outputs) if not x.ok]
     if trial.stepwise is not None:
-        steps = range(len(trial.stepwise))
-        parts = [([y[k] for y in trial.got], [y[k] for y in expected]) for k in steps]
-        chunk = next((k for k in steps if not pair.all_agree(*parts[k])), 0)
-        feeds, expected = trial.stepwise[chunk], parts[chunk][1]
+        chunk = min(int((x.apart > x.allowed).reshape(len(x.apart), -1).any(1).argmax()) for _, x in failed)
+        feeds = trial.stepwise[chunk]
+
+    def agrees(results: Sequence[Array] | str) -> bool:
+        part = ... if chunk is None else chunk
+        return not isinstance(results, str) and all(
+            errors.within(results[index], x.expected[part], x.allowed[part]) for index, x in failed
+        )
+
     arrays, _ = pair.engine._converter.arrays(list(feeds.values()))
-    locator = Locator(pair.program, arrays, pair.sampler.time, pair.tolerance)
+    tolerance = max(pair.framework.resolution, *(x.tolerance for _, x in failed))
+    locator = Locator(pair.program, arrays, pair.sampler.time, tolerance)
     finding: Finding | None = None
     detail = ""
-    if not pair.all_agree(locator.outputs, expected):
+    if not agrees(locator.outputs):
         try:
-            finding = locator.in_graph(pair.framework, pair.framework.observe(feeds))
+            finding = locator.in_graph(pair.framework, list(pair.framework.observe(feeds)))
         except SourceError as error:
             detail = f"The source's layers could not be observed: {error}"
-    elif not pair.all_agree(pair.engine_results(feeds), expected):
+        if rounded := [port.name for port in pair.program.inputs if feeds[port.name].dtype != port.dtype]:
+            note = f"The engine rounds {rounded[0]!r} to float32, which may be the cause."
+            detail, finding = (
+                f"{detail} {note}",
+                finding and replace(finding, detail=f"{finding.detail} {note}"),
+            )
+    elif not agrees(pair.engine_results(feeds)):
         finding = locator.in_native_code(pair.engine._threads)
         detail = "The graph agrees with the source, but the native code differs from the graph."
     else:
         detail = "One call on the same inputs agrees, so the difference builds up in the stream."
     step = finding.step if finding and chunk is None else chunk
     if step is None:
-        found = [locator.first_step(*x) for x in zip(pair.program.graph.outputs, trial.got, expected)]
+        values = pair.program.graph.outputs
+        found = [locator.first_step(values[index], x.apart > x.allowed) for index, x in failed if not x.fault]
         step = min((x for x in found if x is not None), default=None)
     step = _first_failing_step(pair, feeds) if step is None else step
     layer, detail = (finding.layer, finding.detail) if finding else (None, detail)

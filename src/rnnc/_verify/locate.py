@@ -1,7 +1,8 @@
 """Finding the first layer whose results differ, by comparing the source's layers with the graph's values.
 
-No importer has to say which value is which layer's result. A layer has diverged if a value leaves its nodes
-that the source lacks, while the source has a result of that very shape which the graph lacks.
+Importers do not say which value is which layer's result, so the two are matched by content. A layer has
+diverged if one of its results in the source is nowhere in the graph, and the layer's nodes give a value of
+the same shape that matches none of its results.
 """
 
 from collections import defaultdict
@@ -18,7 +19,7 @@ from rnnc._ir.program import Port, Program
 from rnnc._ir.types import Array
 from rnnc._ops import Constant
 from rnnc._runtime.executable import Executable
-from rnnc._verify.errors import agree, allowance, differences
+from rnnc._verify.errors import agree, allowance, are_alike, differences, within
 from rnnc._verify.frameworks.base import Framework, Observation
 from rnnc._verify.recording import Recorder
 
@@ -45,22 +46,31 @@ class Locator:
         self._recorder = Recorder(bind_sizes(program, [array.shape for array in inputs]))
         self.outputs = self._recorder.run(program.graph, inputs)  # what the graph means, in float64
 
-    def in_graph(self, framework: Framework, observations: Iterable[Observation]) -> Finding | None:
+    def in_graph(self, framework: Framework, observations: Sequence[Observation]) -> Finding | None:
         """For a graph that differs from the source."""
         borders: dict[str, tuple[list[Value], list[Value]]] = {}
         calls: dict[str, int] = defaultdict(int)
-        for seen in observations:
+        for position, seen in enumerate(observations):
             if seen.layer not in borders:
                 borders[seen.layer] = self._border(partial(framework.holds, seen.layer))
             entering, leaving = borders[seen.layer]
             call, calls[seen.layer] = calls[seen.layer], calls[seen.layer] + 1
             if (found := self._mismatch(leaving, seen.outputs, call)) is None:
                 continue
-            earlier = self._mismatch(entering, seen.inputs, call)
+            sources = {x.node.source for x in entering if x.node}
+            before = (x for x in observations[:position] if any(framework.holds(x.layer, s) for s in sources))
+            inputs = seen.inputs or [y for x in before for y in x.outputs]
+            earlier = self._mismatch(entering, inputs, call, anywhere=False)
             if earlier is not None and earlier[0].value.node is not None and earlier[0].value.node.source:
                 detail = f"It gives {seen.layer!r} an input that differs"
                 return self._finding(earlier[0].value.node.source, *earlier, detail)
             return self._finding(framework.title(seen.layer), *found, "Its result differs")
+        for seen in observations:
+            given = [y for value in borders[seen.layer][1] for y in self._recorder.arrays[value]]
+            if given and seen.outputs and not any(y.shape == z.shape for y in given for z in seen.outputs):
+                shapes = f"{list(given[0].shape)}, not {list(seen.outputs[0].shape)}"
+                if given[0].ndim == seen.outputs[0].ndim and given[0].size != seen.outputs[0].size:
+                    return Finding(framework.title(seen.layer), None, f"Its result has shape {shapes}.")
         return None
 
     def in_native_code(self, threads: int | None) -> Finding | None:
@@ -86,16 +96,16 @@ class Locator:
                 return self._finding(value.node.source, _Sample(value, got), expected, detail)
         return None
 
-    def first_step(self, value: Value, got: Array, expected: Array) -> int | None:
-        """The first position along time where they differ, if the value has a time axis."""
+    def first_step(self, value: Value, is_wrong: Array) -> int | None:
+        """The first position along time that is wrong, if the value has a time axis."""
         axes = [
             a
             for a, size in enumerate(value.type.shape)
             if {s.name for s in dims.symbols(size)} == {self._time}
         ]
-        if not axes or got.shape != expected.shape:
+        if not axes or is_wrong.ndim != value.type.rank:
             return None
-        wrong = np.argwhere(differences(got, expected) > allowance(expected, self._tolerance))
+        wrong = np.argwhere(is_wrong)
         return int(wrong[:, axes[0]].min()) if len(wrong) else None
 
     def _border(self, is_inside: Callable[[str], bool]) -> tuple[list[Value], list[Value]]:
@@ -113,8 +123,9 @@ class Locator:
         return [x for x in entering if x.node and not isinstance(x.node.op, Constant)], list(leaving)
 
     def _mismatch(
-        self, values: list[Value], seen: Sequence[Array], call: int
+        self, values: list[Value], seen: Sequence[Array], call: int, anywhere: bool = True
     ) -> tuple[_Sample, Array] | None:
+        """A value and an array of `seen` that it should equal, and that no value `anywhere` else does."""
         samples = []
         for value in values:
             runs = self._recorder.arrays[value]
@@ -124,24 +135,20 @@ class Locator:
                 )
         strays = [x for x in samples if not any(agree(x.array, y, self._tolerance) for y in seen)]
         for expected in seen:
-            rivals = [
-                x
-                for x in strays
-                if x.array.shape == expected.shape and _is_float(x.array) == _is_float(expected)
-            ]
-            if rivals and not self._is_in_graph(expected):
+            rivals = [x for x in strays if are_alike(x.array, expected)]
+            arrays = self._recorder.arrays.values() if anywhere else [[x.array for x in samples]]
+            if rivals and not self._is_among(expected, (array for runs in arrays for array in runs)):
                 return min(rivals, key=lambda x: differences(x.array, expected).mean()), expected
         return None
 
-    def _is_in_graph(self, expected: Array) -> bool:
-        arrays = (array for runs in self._recorder.arrays.values() for array in runs)
-        return any(agree(array, expected, self._tolerance) for array in arrays)
+    def _is_among(self, expected: Array, arrays: Iterable[Array]) -> bool:
+        allowed = allowance(expected, self._tolerance)
+        return any(within(array, expected, allowed) for array in arrays)
 
     def _finding(self, layer: str, sample: _Sample, expected: Array, detail: str) -> Finding:
-        step = self.first_step(sample.value, sample.array, expected)
-        largest = differences(sample.array, expected).max()
+        apart = differences(sample.array, expected)
+        step, largest = (
+            self.first_step(sample.value, apart > allowance(expected, self._tolerance)),
+            apart.max(),
+        )
         return Finding(layer, sample.step if step is None else step, f"{detail}, by up to {largest:.1e}.")
-
-
-def _is_float(array: Array) -> bool:
-    return array.dtype.kind == "f"

@@ -1,6 +1,6 @@
 """A source model and its engine, side by side."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +9,13 @@ import numpy as np
 from rnnc._errors import InputError
 from rnnc._ir import dims
 from rnnc._ir.binding import bind_sizes
+from rnnc._ir.program import Program
 from rnnc._ir.types import Array
 from rnnc._runtime.engine import Engine
 from rnnc._runtime.stepper import stepper_for
 from rnnc._verify import errors
 from rnnc._verify.frameworks import Framework
+from rnnc._verify.rounding import Rounder
 from rnnc._verify.samples import Feeds, Sampler
 
 LONG = 300  # steps of the long run, and chunks of a wired stream
@@ -26,16 +28,44 @@ class Trial:
     expected: list[Array]
     got: list[Array] | str  # or the engine's refusal
     stepwise: list[Feeds] | None = None  # a wired stream's inputs; its outputs are stacked by step
+    is_extreme: bool = False  # its values are meant to cross thresholds, and tell nothing about drift
 
 
 class Pair:
-    def __init__(self, framework: Framework, engine: Engine, tolerance: float) -> None:
-        self.framework, self.engine, self.tolerance = framework, engine, tolerance
-        self.program = engine._program
-        self.sampler = Sampler(self.program)
+    def __init__(
+        self, framework: Framework, engine: Engine, program: Program, tolerances: list[float]
+    ) -> None:
+        """`program` is the graph that differences are settled by. Each output has a tolerance."""
+        self.framework, self.engine, self.program, self.tolerances = framework, engine, program, tolerances
+        self.sampler = Sampler(program)
 
     def all_agree(self, got: list[Array] | str, expected: list[Array]) -> bool:
-        return not isinstance(got, str) and all(errors.agree(*x, self.tolerance) for x in zip(got, expected))
+        return not isinstance(got, str) and all(map(errors.agree, got, expected, self.tolerances))
+
+    def replay(self, trial: Trial, run: Callable[[Feeds], list[Array]]) -> list[Array]:
+        """A trial's results by another runner, which feeds back its own state in a wired stream."""
+        if trial.stepwise is None:
+            return run(trial.feeds)
+        names, results, state = self.engine._output_names, [], dict[str, Array]()
+        for feeds in trial.stepwise:
+            results.append(run(feeds | state))
+            state = {taker: results[-1][names.index(giver)] for taker, giver in self.program.state}
+        return [np.stack(column) for column in zip(*results)]
+
+    def interpret(self, trial: Trial, rounder: Rounder) -> list[Array]:
+        """What the graph gives for a trial's inputs."""
+
+        def run(feeds: Feeds) -> list[Array]:
+            types = self.program.graph.input_types
+            inputs = [
+                x if t.dtype.is_float else x.astype(t.dtype.numpy) for x, t in zip(feeds.values(), types)
+            ]
+            results = rounder.call(self.program.graph, inputs, self.sizes_of(feeds))
+            return [
+                y if y.dtype.kind == "f" else y.astype(p.dtype) for y, p in zip(results, self.program.outputs)
+            ]
+
+        return self.replay(trial, run)
 
     def engine_results(self, feeds: Feeds) -> list[Array] | str:
         try:
@@ -50,7 +80,10 @@ class Pair:
         return bind_sizes(self.program, [array.shape for array in feeds.values()])
 
     def feeds_of(self, inputs: Any) -> Feeds:
-        """Arrays by port, from what an engine or its stream takes. Missing state is zero."""
+        """Arrays by port, from what an engine or its stream takes. Missing state is zero.
+
+        Floats are not rounded to the ports' types, since the source may make use of every digit.
+        """
         program, fed = self.program, dict(self.program.state)
         if isinstance(inputs, Mapping):
             pinned = dict(program.pins or ())
@@ -71,10 +104,23 @@ class Pair:
             is_by_port = all(port.name in inputs for port in ports)
             values = signature.from_names(inputs) if is_by_port else signature.from_call((), inputs)
         arrays, _ = (self.engine._converter if stepper is None else stepper.converter).arrays(values)
-        found = {port.name: array for port, array in zip(ports, arrays)}
+        found = {
+            port.name: _unrounded(x, array.astype(port.dtype))
+            for port, x, array in zip(ports, values, arrays)
+        }
         if stepper is not None:
             found |= zip(stepper.names, stepper.buffers(stepper.sizes_of(arrays)).zeros())
-        return {port.name: found[port.name].astype(port.dtype) for port in program.inputs}
+            found |= {
+                port.name: found[port.name].astype(port.dtype) for port in program.inputs if port.name in fed
+            }
+        return {port.name: found[port.name] for port in program.inputs}
+
+
+def _unrounded(given: Any, array: Array) -> Array:
+    if array.dtype != np.float32:
+        return array
+    wide = np.asarray(given.detach().cpu().double() if hasattr(given, "detach") else given, np.float64)
+    return array if np.array_equal(wide, array, equal_nan=True) else wide
 
 
 def has_numbers(array: Array) -> bool:

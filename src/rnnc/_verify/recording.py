@@ -3,12 +3,11 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-import numpy as np
-
 from rnnc._ir.graph import Graph, Value
 from rnnc._ir.types import Array
 from rnnc._ops import Composite
 from rnnc._reference import Interpreter
+from rnnc._verify.rounding import widened
 
 
 class Recorder(Interpreter):
@@ -21,13 +20,11 @@ class Recorder(Interpreter):
 
     def run(self, graph: Graph, arguments: Sequence[Array]) -> list[Array]:
         self.graphs[graph] = None
-        arrays = dict(
-            zip(graph.inputs, (x.astype(np.float64) if x.dtype.kind == "f" else x for x in arguments))
-        )
+        arrays = dict(zip(graph.inputs, map(widened, arguments)))
         for node in graph.nodes:
             evaluator = Interpreter(self.sizes) if isinstance(node.op, Composite) else self
             results = node.op.evaluate(evaluator, *(arrays[value] for value in node.inputs))
-            arrays.update(zip(node.outputs, results))
+            arrays.update(zip(node.outputs, map(widened, results)))
         for value, array in arrays.items():
             self.arrays[value].append(array)
         return [arrays[value] for value in graph.outputs]

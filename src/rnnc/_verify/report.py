@@ -9,7 +9,7 @@ from rnnc._errors import plain
 
 @dataclass(frozen=True)
 class Row:
-    """One output in one run. `error` is the largest difference over the output's largest magnitude."""
+    """One output in one run. `error` is the largest of each element's difference over its variation."""
 
     run: str
     output: str
@@ -18,6 +18,7 @@ class Row:
     error: float
     ok: bool
     fault: str = ""  # what is wrong, where it is more than the numbers
+    settled: int = 0  # the elements that missed the tolerance by no more than rounding explains
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ class Report:
         cells = [("run", "output", "shape", "difference", "error", "")]
         for row in self.rows:
             verdict = "ok" if row.ok else f"FAIL {row.fault}"
+            verdict += f", {row.settled} settled against float64" if row.settled else ""
             numbers = f"{row.difference:.1e}", f"{row.error:.1e}"
             cells.append((row.run, row.output, str(list(row.shape)), *numbers, verdict))
         widths = [max(map(len, column)) for column in zip(*cells)]

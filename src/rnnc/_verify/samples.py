@@ -1,7 +1,7 @@
 """Inputs that a program takes: sizes that satisfy its guards, and values that pass its checks."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice, product
 from typing import TypeAlias
 
@@ -11,27 +11,17 @@ from rnnc import _ops as ops
 from rnnc._errors import RnncError
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
-from rnnc._ir.graph import Graph, Guard, Node, Value
+from rnnc._ir.graph import Guard
 from rnnc._ir.program import Program
-from rnnc._ir.types import BOOL, FLOAT, Array, TensorType
+from rnnc._ir.types import BOOL, INT, Array, TensorType
 from rnnc._streaming.axes import find_batch, time_candidates
 from rnnc._streaming.counts import compute
-from rnnc._trace.tensor import Tensor, unstretched
+from rnnc._verify.landmarks import SEARCHED, Landmarks
 
 Feeds: TypeAlias = dict[str, Array]
-_Origins: TypeAlias = frozenset[tuple[int, int]]  # (input, offset): elements of that input, plus the offset
 
-_SEARCHED = np.arange(1, 1 << 17)
 _MOST_TIES = 16
-_MOVERS = (ops.Broadcast, ops.Concat, ops.Pad, ops.Reshape, ops.Slice, ops.Transpose, ops.Window)
-
-
-@dataclass(frozen=True)
-class _Range:
-    input: int
-    low: Dim
-    high: Dim
-    is_length: bool
+_PLANTED = 0.3  # the share of an input's elements that get special values
 
 
 class Sampler:
@@ -42,41 +32,52 @@ class Sampler:
         self.symbols = list(dict.fromkeys(item.name for item in whole_axes if item))
         self.time, self.batch = self._roles()
         self._guards = [x for x in program.guards if _names(x.left, x.right) <= set(self.symbols)]
-        self._ranges: list[_Range] = []
-        origins = [frozenset({(index, 0)}) for index in range(len(self.types))]
-        _trace_origins(program.graph, origins, self._ranges)
+        self.landmarks = Landmarks(program)
         self._random = np.random.default_rng(0)
 
-    def choices(self, batch: int, steps: int, other: int) -> list[dict[str, int]]:
+    def wanted(self, batch: int, steps: int, other: int) -> dict[str, int]:
+        """Sizes at which the recurrences take at least `steps` steps."""
+        sizes = {name: other + index for index, name in enumerate(self.symbols)}
+        sizes |= {name: size for name, size in ((self.batch, batch), (self.time, steps)) if name}
+        for name in self.symbols:
+            allowed = _allowed(name, sizes, [x for x in self._guards if _names(x.left, x.right) == {name}])
+            if len(allowed):
+                reached = self._reach(name, allowed)
+                sizes[name] = int(allowed[np.searchsorted(reached, min(sizes[name], reached[-1]))])
+        return sizes
+
+    def nearest(self, wanted: Mapping[str, int], kept: Collection[str | None] = ()) -> dict[str, int] | None:
+        """Sizes that the guards allow. They are met by the least change, to those `kept` last of all."""
+        sizes = dict(wanted)
+        for name in sorted(self.symbols * 2, key=lambda name: name in (kept or (self.time, self.batch))):
+            guards = [x for x in self._guards if name in _names(x.left, x.right)]
+            if not all(guard.holds(sizes) for guard in guards) and len(
+                allowed := _allowed(name, sizes, guards)
+            ):
+                sizes[name] = int(allowed[np.abs(allowed - sizes[name]).argmin()])
+        return None if self.broken(sizes) else sizes
+
+    def broken(self, sizes: Mapping[str, int]) -> Guard | None:
+        """The first guard that refuses these sizes."""
+        return next((guard for guard in self._guards if not guard.holds(sizes)), None)
+
+    def choices(self, first: dict[str, int]) -> list[dict[str, int]]:
         """Sizes to try in turn. The source may need two axes to be equal that the graph never relates."""
-        first = self.sizes(batch, steps, {name: other + index for index, name in enumerate(self.symbols)})
-        if first is None:
-            return []
         rest = [name for name in self.symbols if name not in (self.batch, self.time)]
         likes = [first[name] for name in (self.batch, self.time) if name is not None]
         tied = [
             first | dict(zip(rest, sizes)) for sizes in islice(product(likes, repeat=len(rest)), _MOST_TIES)
         ]
         tied.append(dict.fromkeys(first, max(first.values(), default=0)))
-        return [first, *(x for x in tied if x != first and all(guard.holds(x) for guard in self._guards))]
+        return [first, *(x for x in tied if x != first and not self.broken(x))]
 
-    def sizes(self, batch: int, steps: int, others: Mapping[str, int]) -> dict[str, int] | None:
-        """Sizes at or above these that the guards allow. `steps` counts those of the recurrences."""
-        wanted = dict(others)
-        wanted |= {name: size for name, size in ((self.batch, batch), (self.time, steps)) if name}
-        sizes, guards = dict(wanted), self._guards
-        for name in self.symbols:
-            allowed = _allowed(name, sizes, [x for x in guards if _names(x.left, x.right) == {name}])
-            if not len(allowed):
-                return None
-            reached = self._reach(name, allowed)
-            sizes[name] = int(allowed[np.searchsorted(reached, min(wanted[name], reached[-1]))])
-        # Guards that relate axes are met by the least change, to time and the batch last of all.
-        for name in sorted(self.symbols * 2, key=lambda name: name in (self.time, self.batch)):
-            allowed = _allowed(name, sizes, [x for x in guards if name in _names(x.left, x.right)])
-            if len(allowed):
-                sizes[name] = int(allowed[np.abs(allowed - sizes[name]).argmin()])
-        return sizes if all(guard.holds(sizes) for guard in guards) else None
+    def largest_value(self, sizes: Mapping[str, int]) -> int:
+        """The number of elements in the largest array that depends on these sizes."""
+        graph = self.program.graph
+        nodes = (node for node in graph.walk() if not isinstance(node.op, ops.Window))
+        types = {*graph.input_types, *(value.type for node in nodes for value in node.outputs)}
+        shapes = [x.shape for x in types if not x.is_static and _names(*x.shape) <= set(sizes)]
+        return max((math.prod(dims.evaluate(size, sizes) for size in shape) for shape in shapes), default=0)
 
     def attempts(self, sizes: Mapping[str, int]) -> Iterator[Feeds]:
         """Ever tamer inputs, for models that need sorted lengths, positive numbers or the like."""
@@ -87,17 +88,47 @@ class Sampler:
         ports = enumerate(self.program.inputs)
         return {port.name: self._values(i, sizes, tameness).astype(port.dtype) for i, port in ports}
 
+    def scaled(self, feeds: Feeds, sizes: Mapping[str, int], gain: float) -> Feeds:
+        """With louder or quieter signals. Ids and lengths stay, also where they are floats."""
+        return {
+            name: np.asarray(x * gain) if self.is_signal(index, sizes) else x
+            for index, (name, x) in enumerate(feeds.items())
+        }
+
+    def planted(
+        self, feeds: Feeds, sizes: Mapping[str, int], values: Mapping[str, Collection[float]]
+    ) -> Feeds:
+        """With `values`, zeros, ones and the extreme ids here and there, and as whole steps at the end."""
+        found = dict(feeds)
+        for index, (name, x) in enumerate(feeds.items()):
+            if not len(special := self._special(index, sizes, values.get(name, ()))) or not x.size:
+                continue
+            order = self._random.permutation(x.size)[: max(int(x.size * _PLANTED), 1)]
+            found[name] = x = x.copy()
+            x.flat[order] = np.resize(self._random.permutation(special), len(order))
+            shape = self.types[name].shape
+            steps = [axis for axis, size in enumerate(shape) if _names(size) - {self.batch}]
+            steps = steps or [axis for axis, size in enumerate(shape[:-1]) if _names(size)]
+            if steps and x.ndim > 1:
+                frames = np.moveaxis(x, steps[0], 0)[::-1]
+                for frame, value in zip(frames[: len(frames) // 2], special):
+                    frame[...] = value
+        return found
+
+    def is_signal(self, index: int, sizes: Mapping[str, int]) -> bool:
+        return self.program.graph.input_types[index].dtype.is_float and self.bounds(index, sizes) is None
+
     def shortened(self, feeds: Feeds, sizes: Mapping[str, int]) -> Feeds:
         """The start of each input, with lengths cut to fit."""
         cut = {}
         for index, (name, type) in enumerate(self.types.items()):
             array = np.asarray(feeds[name][tuple(slice(dims.evaluate(size, sizes)) for size in type.shape)])
-            _, high, is_length = self._bounds(index, sizes) or (0, 0, False)
+            _, high, is_length = self.bounds(index, sizes) or (0, 0, False)
             cut[name] = np.array(array.clip(None, high) if is_length else array, array.dtype)
         return cut
 
     def has_lengths(self, sizes: Mapping[str, int]) -> bool:
-        return any((self._bounds(index, sizes) or (False,))[-1] for index in range(len(self.types)))
+        return any((self.bounds(index, sizes) or (False,))[-1] for index in range(len(self.types)))
 
     def _roles(self) -> tuple[str | None, str | None]:
         """The symbols of time and the batch. They only steer the choice of sizes, so a guess will do."""
@@ -120,9 +151,12 @@ class Sampler:
         steps = [compute(length, {name: sizes}) for length in set(scans) if _names(length) == {name}]
         return np.maximum.accumulate(np.max(steps, axis=0)) if steps else sizes - sizes[0] + 1
 
-    def _bounds(self, index: int, sizes: Mapping[str, int]) -> tuple[int, int, bool] | None:
+    def bounds(self, index: int, sizes: Mapping[str, int]) -> tuple[int, int, bool] | None:
+        """The least and the most that an input of ids or lengths may hold, and whether it is lengths."""
         type = self.program.graph.input_types[index]
-        ranges = [x for x in self._ranges if x.input == index and _names(x.low, x.high) <= set(sizes)]
+        ranges = [
+            x for x in self.landmarks.ranges if x.input == index and _names(x.low, x.high) <= set(sizes)
+        ]
         if ranges:
             low = max(dims.evaluate(x.low, sizes) for x in ranges)
             high = min(dims.evaluate(x.high, sizes) for x in ranges)
@@ -132,16 +166,32 @@ class Sampler:
             return 1, sizes[self.time], True  # nothing checks it, but a mask may well be made from it
         return None
 
+    def _special(self, index: int, sizes: Mapping[str, int], compared: Collection[float]) -> Array:
+        """The values to plant in an input, those that the graph compares it with first."""
+        dtype, bounds = np.dtype(self.program.inputs[index].dtype), self.bounds(index, sizes)
+        own = sorted(compared, key=abs)
+        if dtype.kind == "b":
+            return np.array([False, True])
+        if self.is_signal(index, sizes):
+            return np.array([*(x for x in own if abs(x) <= np.finfo(dtype).max ** 0.5), 0, 1], dtype)
+        limits = np.iinfo(np.int32 if dtype.kind == "f" else dtype)
+        low, high, _ = bounds or (-len(SEARCHED), len(SEARCHED), False)
+        low, high = max(low, limits.min), min(high, limits.max)
+        # Unchecked integers may be counts or ids, so they get no negative number that the graph lacks.
+        beside = [x + step for x in own for step in (-1, 1) if x + step >= 0]
+        values = [*own, *((low, high) if bounds else ()), *beside, 0, 1]
+        return np.array([x for x in dict.fromkeys(map(int, values)) if low <= x <= high], dtype)
+
     def _values(self, index: int, sizes: Mapping[str, int], tameness: int) -> Array:
         type, port, random = self.program.graph.input_types[index], self.program.inputs[index], self._random
         shape = [dims.evaluate(size, sizes) for size in type.shape]
-        bounds = self._bounds(index, sizes)
+        bounds = self.bounds(index, sizes)
         if type.dtype == BOOL:
             return np.asarray(random.random(shape) < (0.7 if tameness < 3 else 1))
-        if bounds is None and type.dtype == FLOAT:
+        if bounds is None and type.dtype.is_float:
             return np.asarray(random.normal(size=shape) if tameness < 2 else random.uniform(0.1, 0.9, shape))
         low, high, is_length = bounds or (0, (255 if port.dtype == "uint8" else 4), False)
-        high = max(low, high if type.dtype == FLOAT else min(high, np.iinfo(port.dtype).max))
+        high = max(low, high if type.dtype.is_float else min(high, np.iinfo(port.dtype).max))
         if tameness == 3:
             return np.full(shape, high if is_length else low)
         values = random.integers(low, high, shape, endpoint=True).reshape(-1)
@@ -154,58 +204,17 @@ class Sampler:
 
 def _allowed(name: str, sizes: Mapping[str, int], guards: Sequence[Guard]) -> Array:
     """The values of one symbol that satisfy the guards, while the others keep theirs."""
-    allowed = np.ones(len(_SEARCHED), bool)
+    allowed = np.ones(len(SEARCHED), bool)
     for guard in guards:
         with np.errstate(all="ignore"):
-            excess = compute(guard.left - guard.right, {**sizes, name: _SEARCHED})
+            excess = compute(guard.left - guard.right, {**sizes, name: SEARCHED})
         allowed &= excess == 0 if guard.exact else excess >= 0
-    return _SEARCHED[allowed]
+    return SEARCHED[allowed]
 
 
 def _is_one_integer_per_row(type: TensorType, time: str) -> bool:
-    return type.dtype not in (BOOL, FLOAT) and type.rank == 1 and time not in _names(*type.shape)
+    return type.dtype == INT and type.rank == 1 and time not in _names(*type.shape)
 
 
 def _names(*sizes: Dim) -> set[str]:
     return {item.name for item in dims.symbols(*sizes)}
-
-
-def _trace_origins(graph: Graph, arguments: Sequence[_Origins], ranges: list[_Range]) -> list[_Origins]:
-    """Adds to `ranges` each check that an input's own elements reach."""
-    origins: dict[Value, _Origins] = dict(zip(graph.inputs, arguments))
-    for node in graph.nodes:
-        op, given = node.op, [origins.get(value, frozenset()) for value in node.inputs]
-        if not any(given):
-            continue
-        if isinstance(op, ops.Check):
-            is_length = op.what == "length"
-            ranges.extend(_Range(i, op.low - offset, op.high - offset, is_length) for i, offset in given[0])
-        elif op.graphs:
-            for body in op.graphs:
-                origins.update(
-                    zip(node.outputs, _trace_origins(body, given[isinstance(op, ops.Cond) :], ranges))
-                )
-        elif node.outputs:
-            origins[node.outputs[0]] = _passed_on(node, given)
-    return [origins.get(value, frozenset()) for value in graph.outputs]
-
-
-def _passed_on(node: Node, given: Sequence[_Origins]) -> _Origins:
-    op = node.op
-    function = getattr(op, "function", "")
-    if isinstance(op, ops.Take) or function in ("to_int", "to_float"):
-        return given[0]
-    if (
-        isinstance(op, _MOVERS)
-        or function == "select"
-        or (isinstance(op, ops.Reduce) and function in ("max", "min"))
-    ):
-        return frozenset().union(*given)
-    if isinstance(op, ops.Elementwise) and function in ("add", "sub", "and"):
-        amount = unstretched(Tensor(node.inputs[1])).known
-        if amount is not None and amount.size and amount.dtype.kind == "i" and np.ptp(amount) == 0:
-            if function == "and":  # the wrap-around of an int32, which no length or id reaches
-                return given[0] if amount.flat[0] == 2**32 - 1 else frozenset()
-            shift = int(amount.flat[0]) * (1 if function == "add" else -1)
-            return frozenset((index, offset + shift) for index, offset in given[0])
-    return frozenset()

@@ -1,24 +1,37 @@
 """Choosing the runs, and judging them."""
 
 import math
-import statistics
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from rnnc._errors import InputError
+from rnnc._errors import InputError, RnncError
+from rnnc._importers.dispatch import import_any
+from rnnc._importers.options import Options
 from rnnc._runtime.engine import Engine
-from rnnc._verify import drift, errors, streams
+from rnnc._runtime.nesting import nester
+from rnnc._verify import drift, streams
 from rnnc._verify.explaining import explain
 from rnnc._verify.frameworks import Framework, SourceError, framework_for
+from rnnc._verify.judging import Comparison, Judge
+from rnnc._verify.landmarks import Landmarks
 from rnnc._verify.pair import LONG, Pair, Trial, has_numbers, time_axis
 from rnnc._verify.report import Report, Row
 from rnnc._verify.samples import Feeds
 
 # (batch, steps, any other dynamic axis). Unequal sizes, so that swapped axes show.
-_SIZES = [(3, 7, 4), (1, 1, 1), (2, 33, 9), (5, 12, 2)]
+_SIZES = [(3, 7, 4), (1, 1, 1), (2, 33, 9), (5, 12, 2), (4, 1, 3), (1, 9, 5)]
+_GAINS = (10.0, 300.0, 1e-3)
+_GAIN_LIMITS = (1e-12, 1e7)  # a constant beyond these guards against overflow, and is no threshold
+_VERY_LONG = 1100  # past the lengths at which models tend to cut their inputs
+_MOST_LANDMARKS = 4  # of one axis
+# The elements of the largest array in a run that the graph asks for, and in one that is made just in case.
+_AFFORDABLE, _CHEAP = 1 << 25, 1 << 21
+_FEW_STEPS = 4  # too few for chaos to grow
 
 
 def verify(model: Any, engine: Engine, inputs: Any = None, *, tolerance: float | None = None) -> Report:
@@ -28,8 +41,8 @@ def verify(model: Any, engine: Engine, inputs: Any = None, *, tolerance: float |
         model: What the engine was compiled from.
         engine: From `rnnc.compile` or `rnnc.load`. Its pins and chosen outputs apply to the model too.
         inputs: A tuple of arguments, a dict by name, or a list of such. The default is generated inputs.
-        tolerance: The largest difference allowed, as a share of an output's largest magnitude.
-            The default follows the engine's precision: 1e-4, or 1e-2 for float16, or 0.1 for int8.
+        tolerance: The largest difference allowed, as a share of how much each element varies. The default
+            is 1e-4, or 1e-9 for a float64 output, or 1e-2 in float16, or 0.1 in int8.
 
     Raises:
         InputError: The inputs, or the model's own inputs and outputs, do not fit the engine.
@@ -37,12 +50,12 @@ def verify(model: Any, engine: Engine, inputs: Any = None, *, tolerance: float |
     """
     if not isinstance(engine, Engine):
         raise InputError(f"verify takes the model and then its rnnc.Engine, not a {type(engine).__name__}")
-    tolerance = drift.TOLERANCES[engine.precision] if tolerance is None else tolerance
-    if not isinstance(tolerance, Real) or not 0 <= float(tolerance) < 1:
+    if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= float(tolerance) < 1):
         raise InputError(f"tolerance= takes a number from 0 to below 1, not {tolerance!r}")
-    session = _Session(framework_for(model, engine._program), engine._with_every_axis(), float(tolerance))
+    tolerances = [x if tolerance is None else float(tolerance) for x in drift.tolerances(engine._program)]
+    session = _Session(framework_for(model, engine._program), engine._with_every_axis(), tolerances)
     if inputs is None:
-        session.run_generated()
+        session.run_generated(model)
     else:
         is_many = isinstance(inputs, list) and all(isinstance(x, tuple | Mapping) for x in inputs)
         for number, item in enumerate(inputs if is_many else [inputs], start=1):
@@ -51,29 +64,110 @@ def verify(model: Any, engine: Engine, inputs: Any = None, *, tolerance: float |
 
 
 class _Session(Pair):
-    def __init__(self, framework: Framework, engine: Engine, tolerance: float) -> None:
-        super().__init__(framework, engine, tolerance)
+    def __init__(self, framework: Framework, engine: Engine, tolerances: list[float]) -> None:
+        super().__init__(framework, engine, engine._program, tolerances)
         self.trials: list[Trial] = []
         self.notes: list[str] = []
         self.gaps: list[str] = []
 
-    def run_generated(self) -> None:
-        is_long = self.sampler.time is not None and not self.program.state
+    def run_generated(self, model: Any) -> None:
+        sampler = self.sampler
+        is_long = sampler.time is not None and not self.program.state
         plan = [*_SIZES, (2, LONG, 2)] if is_long else _SIZES
-        trials = [self.run_near(*wanted) for wanted in plan]
+        trials = [self.run_near(sampler.wanted(*wanted)) for wanted in plan]
         ran = [trial for trial in trials if trial is not None]
         if 2 * len(ran) <= len(plan):
             self.gaps.append(f"only {len(ran)} of {len(plan)} generated runs could be made; pass inputs")
-        if self.program.state and ran:
+        if not ran:
+            return
+        self.note_untried_sizes()
+        landmarks = [sampler.landmarks, *self.source_landmarks(model, ran[0].feeds)]
+        self.run_special_values(landmarks, self.sizes_of(ran[min(2, len(ran) - 1)].feeds))
+        self.run_special_sizes(landmarks, self.sizes_of(ran[0].feeds))
+        if self.program.state:
             self.trials.append(streams.run_wired(self, self.sizes_of(ran[0].feeds)))
-        elif is_long and ran:
+        elif is_long:
             self.run_chunked(ran[-1])
 
-    def run_near(self, batch: int, steps: int, other: int) -> Trial | None:
-        """One run, at the first sizes near these that the source takes."""
-        notes = len(self.notes)
-        for sizes in self.sampler.choices(batch, steps, other):
-            if trial := self.attempt(self.title(sizes), self.sampler.attempts(sizes)):
+    def note_untried_sizes(self) -> None:
+        """For the small sizes that the plan asks for, and the engine refuses."""
+        tried = [self.sizes_of(trial.feeds) for trial in self.trials]
+        for name in (self.sampler.batch, self.sampler.time):
+            if (
+                name
+                and min(x[name] for x in tried) > 1
+                and (guard := self.sampler.broken({**tried[0], name: 1}))
+            ):
+                self.notes.append(f"not tried: {name}=1, since the engine needs {guard} ({guard.reason})")
+        if not self.sampler.symbols:
+            self.notes.append("not tried: other sizes, since the engine has no dynamic axis")
+        elif self.sampler.batch is None or (self.sampler.time is None and not self.program.state):
+            shapes = ", ".join(f"{name}{list(type.shape)}" for name, type in self.sampler.types.items())
+            self.notes.append(f"not tried: other sizes of the fixed axes in {shapes}")
+
+    def source_landmarks(self, model: Any, feeds: Feeds) -> list[Landmarks]:
+        """The model may have a constant that the engine lacks, if it has changed since it was compiled."""
+        program = self.program
+        example = nester(program.arguments)(list(feeds.values()))
+        with suppress(RnncError):
+            return [
+                Landmarks(import_any(model, Options(example, {}, dict(program.pins or ()), program.chosen)))
+            ]
+        return []
+
+    def run_special_values(self, landmarks: Sequence[Landmarks], sizes: dict[str, int]) -> None:
+        """Runs that hit what the inputs are compared with, and that pass each threshold on the way."""
+        sampler, title = self.sampler, self.title(sizes)
+        values = {name: set().union(*(x.values[name] for x in landmarks)) for name in sampler.types}
+        # Inputs of few elements need several runs to hold every value.
+        for _ in range(1 + min(max(map(len, values.values()), default=0), 3)):
+            planted = (sampler.planted(feeds, sizes, values) for feeds in sampler.attempts(sizes))
+            self.attempt(f"{title}, special values", planted, is_extreme=True)
+        if any(sampler.is_signal(index, sizes) for index in range(len(sampler.types))):
+            low, high = _GAIN_LIMITS
+            thresholds = [x for found in landmarks for x in found.thresholds if low <= x <= high]
+            beyond = max(4 * max(thresholds, default=0), *_GAINS), min(*thresholds, *_GAINS)
+            for gain in dict.fromkeys([*_GAINS, *beyond]):
+                scaled = (sampler.scaled(feeds, sizes, gain) for feeds in sampler.attempts(sizes))
+                self.attempt(f"{title}, times {gain:g}", scaled, is_extreme=True)
+
+    def run_special_sizes(self, landmarks: Sequence[Landmarks], small: dict[str, int]) -> None:
+        """Runs on both sides of each size at which the graph changes course, and a very long one."""
+        sampler = self.sampler
+        turns: dict[str, set[int]] = defaultdict(set)
+        for found in landmarks:
+            for (name, axis), sizes in found.sizes().items():
+                shape = sampler.types[name].shape if name in sampler.types else ()
+                if axis < len(shape) and str(shape[axis]) in small:
+                    turns[str(shape[axis])] |= {size for size in sizes if size > 1}
+        for name in sampler.symbols:
+            base = small | ({sampler.batch: 2} if sampler.batch else {})
+            chosen = sorted(turns[name])[-_MOST_LANDMARKS:]
+            for size in sorted({n for turn in chosen for n in (turn, turn + 1, turn + turn // 8 + 3)}):
+                self.run_near({**base, name: size}, name, _AFFORDABLE)
+            if name == sampler.time or (sampler.time is None and name != sampler.batch):
+                self.run_near({**base, name: _VERY_LONG}, name, _CHEAP)
+
+    def run_near(
+        self, wanted: dict[str, int], kept: str | None = None, most: float = math.inf
+    ) -> Trial | None:
+        """One run, at the first sizes near these that the engine and the source take."""
+        sampler, notes = self.sampler, len(self.notes)
+        first = sampler.nearest(wanted, [kept] if kept else [])
+        if first is None or (kept and first[kept] != wanted[kept]):
+            if guard := sampler.broken(wanted):
+                asked = f"{kept}={wanted[kept]}" if kept else self.title(wanted)
+                self.notes.append(f"not tried: {asked}, since the engine needs {guard} ({guard.reason})")
+            return None
+        if kept and any(self.sizes_of(trial.feeds) == first for trial in self.trials):
+            return None
+        if sampler.largest_value(first) > most:
+            self.notes.append(f"not tried: {self.title(first)}, which is too large; pass inputs of that size")
+            return None
+        for sizes in sampler.choices(first):
+            if sampler.largest_value(sizes) <= most and (
+                trial := self.attempt(self.title(sizes), sampler.attempts(sizes))
+            ):
                 del self.notes[notes:]
                 return trial
         del self.notes[notes + 1 :]
@@ -91,11 +185,18 @@ class _Session(Pair):
         if isinstance(trial.got, str):
             return
         sizes = self.sizes_of(feeds)
-        for symbol in (sampler.batch, sampler.time):
-            if symbol is not None and sizes[symbol] > 1:
-                fewer = {**sizes, symbol: 1 if symbol == sampler.batch else sizes[symbol] // 2}
-                if self.takes(part := sampler.shortened(feeds, fewer)):
-                    self.attempt(f"{name}, cut to {symbol}={fewer[symbol]}", [part])
+        steps = sizes.get(sampler.time or "", 0)
+        cuts = [(sampler.batch, 1), *((sampler.time, n) for n in dict.fromkeys([steps // 2, _FEW_STEPS, 1]))]
+        for symbol, size in cuts:
+            if symbol is not None and sizes[symbol] > size > 0:
+                part, title = (
+                    sampler.shortened(feeds, {**sizes, symbol: size}),
+                    f"{name}, cut to {symbol}={size}",
+                )
+                if isinstance(refusal := self.engine_results(part), str):
+                    self.notes.append(f"not tried: {title}, since {refusal}")
+                else:
+                    self.attempt(title, [part])
         if not self.program.state and sampler.time is not None:
             self.run_chunked(trial)
 
@@ -107,7 +208,7 @@ class _Session(Pair):
         else:
             self.trials.append(chunked)
 
-    def attempt(self, name: str, attempts: Iterable[Feeds]) -> Trial | None:
+    def attempt(self, name: str, attempts: Iterable[Feeds], is_extreme: bool = False) -> Trial | None:
         """Keeps the first inputs on which the source gives numbers, or else the first that it takes."""
         best, failure = None, None
         for feeds in attempts:
@@ -118,60 +219,61 @@ class _Session(Pair):
                 continue
             is_telling = all(not np.isnan(y).any() for y in expected)
             if best is None or is_telling:
-                best = Trial(name, feeds, expected, self.engine_results(feeds))
+                best = Trial(name, feeds, expected, self.engine_results(feeds), is_extreme=is_extreme)
             if is_telling:
                 break
         if best is None:
-            self.notes.append(f"{self.framework.name} refused the run {name}: {failure}")
+            self.notes.append(f"not tried: {name}, since {self.framework.name} refused it: {failure}")
         else:
             self.trials.append(best)
         return best
 
     def report(self) -> Report:
-        names = self.engine._output_names
-        ran = [trial for trial in self.trials if trial.expected]
-        # An output that happens to be tiny in one small run is judged by its usual size.
-        usual = [statistics.median(map(errors.magnitude, ys)) for ys in zip(*(x.expected for x in ran))]
-        judged = [(trial, self.rows(trial, usual)) for trial in self.trials]
-        gaps = self.gaps + [
-            f"{self.framework.name} gave no finite number for output {name!r}; pass inputs that suit it"
-            for index, name in enumerate(names)
-            if ran and not any(has_numbers(trial.expected[index]) for trial in ran)
-        ]
-        if not ran or not names:
+        names, judge = self.engine._output_names, Judge(self, self.trials)
+        judged = [(trial, [] if isinstance(trial.got, str) else judge.settle(trial)) for trial in self.trials]
+        gaps = list(self.gaps)
+        for name, runs in zip(names, zip(*(outputs for _, outputs in judged if outputs))):
+            if not any(has_numbers(x.expected) for x in runs):
+                gaps.append(
+                    f"{self.framework.name} gave no finite number for output {name!r}; pass other inputs"
+                )
+            elif all(x.is_lost for x in runs):
+                gaps.append(
+                    f"rounding alone decides output {name!r} in every run; pass shorter or milder inputs"
+                )
+        if not any(trial.expected for trial in self.trials) or not names:
             gaps.append("nothing was compared; pass inputs that suit the model")
-        failed = [trial for trial, rows in judged if not all(row.ok for row in rows)]
-        divergence = explain(self, failed[0]) if failed else None
-        rows = tuple(row for _, found in judged for row in found)
-        notes = (*self.notes, *self.drift_notes(rows))
-        return Report(self.framework.name, self.tolerance, rows, divergence, tuple(gaps), notes)
+        failed = (x for x in judged if isinstance(x[0].got, str) or not all(y.ok for y in x[1]))
+        divergence = next((explain(self, *x) for x in failed), None)
+        rows = tuple(row for x in judged for row in self.rows(*x))
+        notes = (*dict.fromkeys(self.notes), *self.drift_notes(judged))
+        return Report(
+            self.framework.name, max(self.tolerances, default=0), rows, divergence, tuple(gaps), notes
+        )
 
-    def drift_notes(self, rows: tuple[Row, ...]) -> list[str]:
+    def drift_notes(self, judged: Sequence[tuple[Trial, list[Comparison]]]) -> list[str]:
         """For lower precision: the worst error, and whether it grows along each stream."""
-        if self.program.precision is None or not rows:
+        worst = max(
+            (x.error for trial, outputs in judged if not trial.is_extreme for x in outputs), default=None
+        )
+        if self.program.precision is None or worst is None:
             return []
-        notes = [f"in {self.program.precision}, the largest error is {max(row.error for row in rows):.1e}"]
+        notes = [f"in {self.program.precision}, the largest error is {worst:.1e}"]
         axes = [time_axis(y.shape, str(self.sampler.time)) for y in self.program.graph.output_types]
-        for trial in self.trials:
-            if trial.name.endswith(" chunks") and not isinstance(trial.got, str):
-                along = axes if trial.stepwise is None else [0] * len(axes)
-                notes += drift.over_time(trial.name, trial.got, trial.expected, along)
+        for trial, outputs in judged:
+            if trial.name.endswith(" chunks"):
+                notes += drift.over_time(
+                    trial.name, outputs, axes if trial.stepwise is None else [0] * len(axes)
+                )
         return notes
 
-    def rows(self, trial: Trial, usual: list[float]) -> list[Row]:
+    def rows(self, trial: Trial, outputs: Sequence[Comparison]) -> list[Row]:
         if isinstance(trial.got, str):
             return [Row(trial.name, "(all)", (), math.inf, math.inf, False, trial.got)]
-        rows = []
-        for name, got, expected, typical in zip(self.engine._output_names, trial.got, trial.expected, usual):
-            if got.shape != expected.shape or (got.dtype.kind == "f") != (expected.dtype.kind == "f"):
-                fault = f"the engine gives {got.dtype}{list(got.shape)}, the source {expected.dtype}"
-                rows.append(Row(trial.name, name, expected.shape, math.inf, math.inf, False, fault))
-                continue
-            scale = max(errors.magnitude(expected), typical) or 1
-            largest = float(errors.differences(got, expected).max(initial=0))
-            ok = largest <= errors.allowance(expected, self.tolerance, scale)
-            rows.append(Row(trial.name, name, expected.shape, largest, largest / scale, ok))
-        return rows
+        return [
+            Row(trial.name, name, x.expected.shape, x.difference, x.error, x.ok, x.fault, x.settled)
+            for name, x in zip(self.engine._output_names, outputs)
+        ]
 
     def title(self, sizes: Mapping[str, int]) -> str:
         text = " ".join(f"{name}={size}" for name, size in sizes.items()) or "fixed sizes"

@@ -7,10 +7,11 @@ from typing import Any
 
 from rnnc._errors import FormatError, InputError, UnsupportedError
 from rnnc._importers.formats import Format, detect
+from rnnc._importers.options import Options
 from rnnc._ir.program import Fixed, Program
 from rnnc._verify.frameworks.base import Framework, SourceError
 
-__all__ = ["Framework", "SourceError", "framework_for"]
+__all__ = ["Framework", "SourceError", "framework_for", "is_live", "live_framework"]
 
 # The adapter's module, which has a class `Adapter(model, program)`.
 _FILES = {
@@ -46,8 +47,24 @@ def framework_for(model: Any, program: Program) -> Framework:
             raise FormatError(f"{model} is {found}; verify needs the model that the engine was compiled from")
         name = _FILES[kind]
     else:
-        classes = [(base.__module__.partition(".")[0], base.__name__) for base in type(model).__mro__]
-        name = next((_OBJECTS[key] for key in classes if key in _OBJECTS), "")
+        name = _adapter_of(model)
     if not name:
         raise InputError(f"the model is a {type(model).__name__}; pass what the engine was compiled from")
     return import_module(f"{__name__}.{name}").Adapter(model, program)
+
+
+def is_live(model: Any) -> bool:
+    """Whether the model runs by itself, with nothing more to install or start."""
+    return _adapter_of(model) in ("pytorch", "exported", "keras")
+
+
+def live_framework(model: Any, program: Program, options: Options) -> Framework:
+    """The live model that `program` has just been imported from."""
+    if _adapter_of(model) == "pytorch":
+        return import_module(f"{__name__}.captured").Adapter(model, program, options)
+    return framework_for(model, program)
+
+
+def _adapter_of(model: Any) -> str:
+    classes = [(base.__module__.partition(".")[0], base.__name__) for base in type(model).__mro__]
+    return next((_OBJECTS[key] for key in classes if key in _OBJECTS), "")

@@ -26,6 +26,17 @@ class Framework(ABC):
     """Runs a source model as an engine's program sees it: with its ports, pins and chosen outputs."""
 
     name: str
+    dtype = "float32"  # or "float16" or "bfloat16", if the model computes anything in that
+    example: dict[str, Array] | None = None  # by input port, where the adapter was given it
+
+    @property
+    def resolution(self) -> float:
+        """The share of a layer's variation that a half-precision model's own rounding may reach."""
+        return {"float16": 0.01, "bfloat16": 0.08}.get(self.dtype, 0)
+
+    def in_float64(self) -> "Framework":
+        """The same model with every float widened. Raises `SourceError`."""
+        raise SourceError(f"{self.name} cannot widen a model")
 
     @abstractmethod
     def run(self, feeds: Mapping[str, Array]) -> list[Array]:
@@ -41,6 +52,12 @@ class Framework(ABC):
 
     def title(self, layer: str) -> str:
         return layer
+
+
+def narrowest(dtypes: Iterable[object]) -> str:
+    """The `Framework.dtype` of a model that holds these types, in any framework's spelling."""
+    names = " ".join(map(str, set(dtypes))).lower()
+    return next((name for name in ("bfloat16", "float16") if name in names), "float32")
 
 
 @contextmanager

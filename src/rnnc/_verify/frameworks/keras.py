@@ -10,13 +10,14 @@ import numpy as np
 
 from rnnc._errors import InputError, UnsupportedError
 from rnnc._importers.keras import subclasses
+from rnnc._importers.keras.config import is_own_module
 from rnnc._importers.keras.files import read_file
 from rnnc._importers.keras.live import graph_of, keras_of, nodes_of
 from rnnc._importers.keras.model import flatten, mapped, unwrapped
 from rnnc._importers.keras.support import needs_code
 from rnnc._ir.program import Branch, Program, Tree
 from rnnc._ir.types import Array
-from rnnc._verify.frameworks.base import Framework, Observation, SourceError, running_source
+from rnnc._verify.frameworks.base import Framework, Observation, SourceError, narrowest, running_source
 
 
 class Adapter(Framework):
@@ -24,6 +25,7 @@ class Adapter(Framework):
         self._model = _loaded(model) if isinstance(model, Path) else model
         self._keras, self._program = keras_of(self._model), program
         self.name = f"Keras {self._keras.__version__}"
+        self.dtype = narrowest(layer.compute_dtype for layer in self._model._flatten_layers())
         self._pins = {name: np.asarray(value) for name, value in program.pins or ()}
         self._states = dict(
             _states(self._model, [] if hasattr(self._model, "layers") else [self._model.name])
@@ -52,6 +54,9 @@ class Adapter(Framework):
         return [
             Observation(layer.name, [next(arrays) for _ in flatten(node.outputs)]) for node, layer in nodes
         ]
+
+    def title(self, layer: str) -> str:
+        return layer or self._model.name
 
     def holds(self, layer: str, source: str) -> bool:
         return source == layer or source.startswith(f"{layer}/")
@@ -109,7 +114,9 @@ class Adapter(Framework):
         if graph_of(model) is None:
             every, is_chain = [*self._ports, *self._pins], isinstance(model, self._keras.Sequential)
             tensors = {"inputs" if is_chain else name: self._convert(given[name]) for name in every}
-            return mapped(self._array, subclasses.run(model, tensors))
+            # Keras marks a model as built when it is first called.
+            directly = not model.built and not is_own_module(type(model).call.__module__)
+            return mapped(self._array, subclasses.run(model, tensors, directly))
         graph = self._graph
         nested = graph._inputs_struct if hasattr(graph, "_inputs_struct") else graph._nested_inputs
         names = {id(x): name for name, x in self._inputs.items()}
@@ -135,15 +142,28 @@ class Adapter(Framework):
 
     @contextmanager
     def _starting_from(self, feeds: Mapping[str, Array]) -> Iterator[None]:
-        """Stateful layers start from zero, or from what is fed, and are left as they were found."""
-        found = {name: self._array(variable) for name, variable in self._states.items()}
+        """Stateful layers start from zero, or from what is fed. All that a call may assign is put back."""
+        seeds = _global_seeds(self._keras)
+        changing = [*self._states.values(), *self._model.non_trainable_variables, *seeds]
+        found = [(variable, self._array(variable)) for variable in changing]
         try:
             for name, variable in self._states.items():
-                variable.assign(feeds[name] if name in self._fed else np.zeros_like(found[name]))
+                fed = feeds[name] if name in self._fed else np.zeros(variable.shape)
+                variable.assign(fed.astype(self._array(variable).dtype))
             yield
         finally:
-            for name, variable in self._states.items():
-                variable.assign(found[name])
+            for variable, array in found:
+                if not np.array_equal(self._array(variable), array):
+                    variable.assign(array)
+
+
+def _global_seeds(keras: Any) -> list[Any]:
+    """The state that `keras.random` draws from when it is given no seed. tf-keras has none."""
+    if not hasattr(keras, "ops"):
+        return []
+    held = importlib.import_module("keras.src.backend.common.global_state")
+    generator = held.get_global_attribute("global_seed_generator")
+    return [] if generator is None else [generator.state]
 
 
 def _states(layer: Any, path: list[str]) -> Iterator[tuple[str, Any]]:

@@ -85,8 +85,8 @@ class Adapter(Framework):
             return [outputs[f"arr_{index}"] for index in range(len(entries))]
 
     def _save(self, name: str, arrays: Mapping[str, Array]) -> None:
-        """Floats go as float32, which is how the engine computes them."""
-        values = (x.astype(np.float32) if x.dtype.kind == "f" else x for x in arrays.values())
+        """Half floats go as float32, which is how the engine computes them."""
+        values = (x.astype(np.float32) if x.dtype == np.float16 else x for x in arrays.values())
         np.savez(Path(self._folder.name, f"{name}.npz"), *values)
 
     def _ask(self, request: Any) -> None:

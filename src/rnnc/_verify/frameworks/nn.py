@@ -40,7 +40,7 @@ class Adapter(Framework):
     def _traced(self, feeds: Mapping[str, Array]) -> Program:
         """The model as it is now, and for these inputs."""
         program = self._program
-        example = nester(program.arguments)(list(feeds.values()))
+        example = nester(program.arguments)([feeds[port.name].astype(port.dtype) for port in program.inputs])
         traced = import_any(self._model, Options(example, {}, dict(program.pins or ()), program.chosen))
         if (traced.inputs, traced.outputs) != (program.inputs, program.outputs):
             raise InputError(

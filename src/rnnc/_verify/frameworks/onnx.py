@@ -10,7 +10,7 @@ import onnx
 from rnnc._errors import InputError, UnsupportedError
 from rnnc._ir.program import Program
 from rnnc._ir.types import Array
-from rnnc._verify.frameworks.base import Framework, Observation, SourceError, running_source
+from rnnc._verify.frameworks.base import Framework, Observation, SourceError, narrowest, running_source
 
 
 class Adapter(Framework):
@@ -35,6 +35,7 @@ class Adapter(Framework):
                 f"ONNX Runtime cannot load the model, so it is no reference: {error}"
             ) from None
         self._declared = {x.name: x.type.tensor_type for x in self._model.graph.input}
+        self.dtype = narrowest(map(onnx.TensorProto.DataType.Name, _element_types(self._model.graph)))
         self._pins = {name: np.asarray(value) for name, value in program.pins or ()}
         given = {*self._pins, *(port.name for port in program.inputs)}
         if unknown := sorted(given - set(self._declared)):
@@ -118,6 +119,13 @@ class Adapter(Framework):
             array = array.reshape([1] * len(shape)) if name in self._pins and not array.ndim else array
             typed[name] = array.astype(onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type), copy=False)
         return typed
+
+
+def _element_types(graph: onnx.GraphProto) -> set[int]:
+    nodes = [*graph.node, *(inner for node in graph.node for inner in _nodes_in(node))]
+    casts = (x.i for node in nodes if node.op_type == "Cast" for x in node.attribute if x.name == "to")
+    inputs = (x.type.tensor_type.elem_type for x in graph.input)
+    return {*casts, *inputs, *(x.data_type for x in graph.initializer)}
 
 
 def _label(node: onnx.NodeProto) -> str:

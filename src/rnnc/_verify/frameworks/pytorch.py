@@ -1,35 +1,66 @@
-"""PyTorch modules, run eagerly in eval mode."""
+"""PyTorch modules, run eagerly in eval mode. A copy is run, since a call may change a module."""
 
+import copy
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import fields, is_dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
+from torch.overrides import TorchFunctionMode
 
 from rnnc._errors import InputError
-from rnnc._importers.pytorch.modules import unscripted
+from rnnc._importers.pytorch.modules import clone, unscripted, unwrapped
+from rnnc._importers.pytorch.trees import map_leaves
 from rnnc._ir import dims
 from rnnc._ir.binding import bind_sizes
 from rnnc._ir.program import Branch, Fixed, Program, Tree
 from rnnc._ir.types import Array
 from rnnc._runtime.nesting import nester
-from rnnc._verify.frameworks.base import Framework, Observation, SourceError, running_source
+from rnnc._verify.frameworks.base import Framework, Observation, SourceError, narrowest, running_source
 
 
 class Adapter(Framework):
     name = "PyTorch"
 
     def __init__(self, model: torch.nn.Module, program: Program) -> None:
-        model = unscripted(model)  # TorchScript takes no hooks
-        self._model, self._program = model, program
-        self._modules = dict(model.named_modules())
-        floats = (x for x in (*model.parameters(), *model.buffers()) if x.is_floating_point())
-        self._like = next(floats, torch.zeros(()))
+        self._source, self._program = unwrapped(unscripted(model)), program  # TorchScript takes no hooks
+        tensors = (*self._source.parameters(), *self._source.buffers())
+        self._device = tensors[0].device if tensors else torch.device("cpu")
+        types = [x.dtype for x in tensors if x.is_floating_point()]
+        self.dtype, self._is_wide = narrowest(types), False
+        # What to give a float32 port, in the order to try them. None leaves each array its own type.
+        self._input_types: list[torch.dtype | None] = [*types[:1], None]
+
+    @cached_property
+    def _model(self) -> torch.nn.Module:
+        def copied(x: torch.Tensor) -> torch.Tensor:
+            y = _copy(_double(x.detach()) if self._is_wide else x.detach())
+            return torch.nn.Parameter(y, x.requires_grad) if isinstance(x, torch.nn.Parameter) else y
+
+        with running_source():
+            model: torch.nn.Module = clone(self._source, copied)
+            for module in model.modules():
+                vars(module)["_compiled_call_impl"] = None
+                if isinstance(module, torch.nn.RNNBase):
+                    module._init_flat_weights()
+                elif unwrapped(module) is not module:
+                    vars(module)["forward"] = unwrapped(module)
+            self._set_mode(model)
+        return model
+
+    def _set_mode(self, model: torch.nn.Module) -> None:
+        model.eval()
+
+    def in_float64(self) -> "Adapter":
+        wide = copy.copy(self)
+        vars(wide).pop("_model", None)
+        wide._is_wide, wide._input_types = True, [torch.float64]
+        return wide
 
     def run(self, feeds: Mapping[str, Array]) -> list[Array]:
         chosen = self._program.chosen
@@ -68,7 +99,7 @@ class Adapter(Framework):
             observations.append(Observation(name, _arrays(result, unpack=True), entered.pop()))
 
         with ExitStack() as hooks:
-            for name, module in self._modules.items():
+            for name, module in self._model.named_modules():
                 hooks.enter_context(module.register_forward_pre_hook(enter))
                 hooks.enter_context(module.register_forward_hook(partial(leave, name)))
             self.run(feeds)
@@ -88,8 +119,9 @@ class Adapter(Framework):
             found[name] = _arrays(result)
 
         with ExitStack() as hooks:
-            for name in set(names) & set(self._modules):
-                hooks.enter_context(self._modules[name].register_forward_hook(partial(note, name)))
+            for name, module in self._model.named_modules():
+                if name in names:
+                    hooks.enter_context(module.register_forward_hook(partial(note, name)))
             try:
                 found |= {name: _arrays(y) for name, y in _named("", self._forward(feeds))}
             except SourceError:
@@ -105,21 +137,36 @@ class Adapter(Framework):
         return [x.name for x in named if self._program.chosen and x.default is x.empty and x.name not in kept]
 
     def _forward(self, feeds: Mapping[str, Array]) -> Any:
+        """Inputs with more digits than their ports hold are rounded only if the model refuses them."""
+        is_finer = any(feeds[port.name].dtype != port.dtype for port in self._program.inputs)
+        failures = []
+        for dtype in dict.fromkeys([None] * is_finer + self._input_types):
+            try:
+                return self._forward_as(feeds, dtype)
+            except SourceError as error:
+                failures.append(error)
+        raise failures[min(is_finer, len(failures) - 1)]
+
+    def _forward_as(self, feeds: Mapping[str, Array], dtype: torch.dtype | None) -> Any:
         try:
-            return self._forward_with(feeds, numbers_as_tensors=False)
+            return self._forward_with(feeds, dtype, numbers_as_tensors=False)
         except SourceError:  # a pinned number may stand for a tensor
             if not self._program.pins:
                 raise
-            return self._forward_with(feeds, numbers_as_tensors=True)
+            return self._forward_with(feeds, dtype, numbers_as_tensors=True)
 
-    def _forward_with(self, feeds: Mapping[str, Array], numbers_as_tensors: bool) -> Any:
+    def _forward_with(
+        self, feeds: Mapping[str, Array], dtype: torch.dtype | None, numbers_as_tensors: bool
+    ) -> Any:
         def argument(value: Any) -> Any:
             if isinstance(value, tuple):
                 return tuple(map(argument, value))
             is_tensor = isinstance(value, np.ndarray) or (
                 numbers_as_tensors and isinstance(value, int | float)
             )
-            return self._tensor(np.asarray(value)) if is_tensor else value
+            is_double = isinstance(value, np.ndarray) and value.dtype == np.float64
+            wanted = None if is_double else dtype or torch.float32
+            return self._tensor(np.asarray(value), wanted) if is_tensor else value
 
         def with_pins(name: str, value: Any) -> Any:
             """A pin may be for part of an argument, named by the path to it."""
@@ -132,9 +179,9 @@ class Adapter(Framework):
             return value
 
         pins = {name: argument(value) for name, value in self._program.pins or ()}
-        given = nester(self._program.arguments)([self._tensor(array) for array in feeds.values()])
+        given = nester(self._program.arguments)([self._input(*item, dtype) for item in feeds.items()])
         given = {name: with_pins(name, value) for name, value in given.items()}
-        with running_source(), torch.no_grad(), _evaluating(self._model):
+        with self._running():
             return self._call(given | pins | dict.fromkeys(self._lost()))
 
     def _call(self, given: dict[str, Any]) -> Any:
@@ -149,20 +196,36 @@ class Adapter(Framework):
             positional.append(given.pop(parameter.name))
         return self._model(*positional, **given)
 
-    def _tensor(self, array: Any) -> torch.Tensor:
+    def _input(self, name: str, array: Array, dtype: torch.dtype | None) -> torch.Tensor:
+        is_double = any((port.name, port.dtype) == (name, "float64") for port in self._program.inputs)
+        return self._tensor(array, None if is_double else dtype)
+
+    def _tensor(self, array: Array, dtype: torch.dtype | None) -> torch.Tensor:
         tensor = torch.from_numpy(array.copy())
-        return tensor.to(self._like) if tensor.is_floating_point() else tensor
+        return tensor.to(self._device, dtype) if tensor.is_floating_point() else tensor
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        widening = _Widening() if self._is_wide else nullcontext()
+        with running_source(), torch.no_grad(), torch.autocast(self._device.type, enabled=False), widening:
+            yield
 
 
-@contextmanager
-def _evaluating(model: torch.nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
+class _Widening(TorchFunctionMode):
+    """Widens what `forward` makes itself, such as a state of zeros."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _double(func(*map_leaves(_double, args), **(kwargs or {})))
+
+
+def _copy(x: torch.Tensor) -> torch.Tensor:
+    """NumPy puts a large array on huge pages, which makes the copy several times faster."""
+    is_plain = type(x) is torch.Tensor and x.is_cpu and x.layout == torch.strided and x.dtype == torch.float32
+    return torch.from_numpy(x.numpy(force=True).copy("K")) if is_plain and x.numel() >= 1 << 20 else x.clone()
+
+
+def _double(value: Any) -> Any:
+    return value.double() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
 
 
 def _items(value: Any) -> dict[Any, Any]:

@@ -11,7 +11,7 @@ from rnnc._importers.tensorflow.interface import interface_of
 from rnnc._importers.tensorflow.model import read_model
 from rnnc._ir.program import Program
 from rnnc._ir.types import Array
-from rnnc._verify.frameworks.base import Framework, Observation, SourceError, running_source
+from rnnc._verify.frameworks.base import Framework, Observation, SourceError, narrowest, running_source
 
 
 class Adapter(Framework):
@@ -41,6 +41,13 @@ class Adapter(Framework):
             raise UnsupportedError(
                 f"TensorFlow cannot load the model, so it is no reference: {error}"
             ) from None
+        definition = self._session.graph.as_graph_def()
+        nodes = [
+            *definition.node,
+            *(x for function in definition.library.function for x in function.node_def),
+        ]
+        types = {value.type for node in nodes for value in node.attr.values() if value.type}
+        self.dtype = narrowest(tf.as_dtype(code).name for code in types)
 
     def run(self, feeds: Mapping[str, Array]) -> list[Array]:
         return self._fetch(list(self._interface.outputs.values()), feeds)
@@ -95,4 +102,5 @@ class Adapter(Framework):
             if model.restorer and model.checkpoint is not None:  # each time, as a stateful layer changes it
                 filename = model.proto.saver_def.filename_tensor_name
                 self._session.run(model.restorer, {filename: str(model.checkpoint.prefix)})
-            return [np.asarray(y) for y in self._session.run([self._tensor(ref) for ref in refs], fed)]
+            results = map(np.asarray, self._session.run([self._tensor(ref) for ref in refs], fed))
+            return [y.astype(np.float32) if "float16" in y.dtype.name else y for y in results]

@@ -1,0 +1,41 @@
+"""A PyTorch module, called as the importer called it: in its own mode, and with the example's arguments."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from rnnc._importers.options import Options
+from rnnc._importers.pytorch.interface import Arguments, Input
+from rnnc._importers.pytorch.trees import leaves
+from rnnc._ir.program import Program
+from rnnc._ir.types import Array
+from rnnc._verify.frameworks import pytorch
+from rnnc._verify.frameworks.base import narrowest
+
+
+class Adapter(pytorch.Adapter):
+    def __init__(self, model: torch.nn.Module, program: Program, options: Options) -> None:
+        super().__init__(model, program)
+        self._arguments = Arguments(self._source, options)
+        self._given = dict(zip(self._arguments.names, self._arguments.arrays))
+        self.example = {port.name: self._given[port.name] for port in program.inputs}
+        inputs = (x for x in leaves(self._arguments._templates) if isinstance(x, Input))
+        self._halves = {self._arguments.names[x.position]: x.width for x in inputs if x.width}
+        self.dtype = narrowest([self.dtype, *self._halves.values()])
+        self._input_types.reverse()  # the example's own types come first
+
+    def _set_mode(self, model: torch.nn.Module) -> None:
+        """The graph holds whichever branches the model's own mode takes."""
+
+    def _forward_as(self, feeds: Mapping[str, Array], dtype: torch.dtype | None) -> Any:
+        tensors = [
+            self._input(name, x, dtype or self._halves.get(name))
+            for name, x in (self._given | dict(feeds)).items()
+        ]
+        with self._running():
+            return self._arguments.call(self._model, tensors)
+
+    def _lost(self) -> list[str]:
+        """These keep the example's sizes, which the layers after the chosen ones may refuse."""
+        return [name for name in self._given if name not in (self.example or ())]

@@ -1,0 +1,148 @@
+"""The float64 interpreter with random rounding errors, which shows what rounding alone can change."""
+
+import zlib
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from rnnc import _ops as ops
+from rnnc._ir.graph import Graph, Node, Value
+from rnnc._ir.program import Program
+from rnnc._ir.types import BOOL, DOUBLE, Array, DType
+from rnnc._passes.raw_inputs import raw_products
+from rnnc._reference import Interpreter
+
+# The standard deviation of an operation's error, as a share of its result. Each is a few times the true one.
+_ERRORS = {"float64": 2e-16, "float32": 1e-7, "float16": 4e-4, "bfloat16": 3e-3}
+_NARROW_ERRORS = {"float16": 8e-4, "int8": 7e-3}  # of each weight; of the largest in its channel or row
+_LEAST_ROUNDED_WEIGHTS = 512  # smaller matrices stay wide, even when several are merged
+_CASTS = {"round_half": "float16", "round_bfloat": "bfloat16"}
+_SUM = 8  # a sum rounds many times, and in an order of the kernel's choosing
+_APPROXIMATION = 4
+_EXACT = frozenset({"max", "min", "neg", "abs", "select", "fmod", "floor", "ceil", "round", "to_double"})
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "sqrt", "to_float"})
+_BOUNDED = frozenset({"tanh", "sigmoid", "erf", "sin", "cos"})  # runtimes keep their absolute error small
+
+
+class Rounder(Interpreter):
+    """Runs a graph as if its float32 values were of `dtype`, and its large products as in `narrow`.
+
+    Draws 1 and 2 have opposite errors, as do 3 and 4, and so on. Draw 0 has none.
+    """
+
+    def __init__(self, draw: int = 0, dtype: str = "float32", narrow: Program | None = None) -> None:
+        super().__init__({})
+        self._random = np.random.default_rng((draw + 1) // 2)
+        self._sign = (-1) ** draw if draw else 0
+        self._dtype, self._precision = dtype, narrow and narrow.precision
+        self._raw = raw_products(narrow.graph, narrow) if narrow and narrow.precision == "int8" else set()
+        self._weight_errors: dict[Value, Array] = {}  # the same at every step, so they build up
+        self.choices = 0  # a checksum of each step that a float took to one side or the other
+
+    def call(self, graph: Graph, inputs: Sequence[Array], sizes: dict[str, int]) -> list[Array]:
+        self.sizes = dict(sizes)
+        with np.errstate(all="ignore"):
+            pairs = zip(map(widened, inputs), graph.input_types)
+            return self.run(graph, [self._rounded(x, type.dtype) for x, type in pairs])
+
+    def run(self, graph: Graph, arguments: Sequence[Array]) -> list[Array]:
+        arrays = dict(zip(graph.inputs, arguments))
+        for node in graph.nodes:
+            operands = [arrays[value] for value in node.inputs]
+            results = list(map(widened, node.op.evaluate(self, *operands)))
+            if _is_choice(graph, node):
+                self.choices = zlib.crc32((results[0] + 0).tobytes(), self.choices)
+            elif self._sign and results and not node.op.graphs and results[0].dtype.kind == "f":
+                results = [np.asarray(self._disturbed(node, operands, results[0]))]
+            arrays.update(zip(node.outputs, results))
+            for value in node.inputs:
+                if graph.users[value][-1] is node and value not in graph.outputs:
+                    arrays.pop(value, None)
+        return [arrays[value] for value in graph.outputs]
+
+    def _disturbed(self, node: Node, operands: Sequence[Array], y: Array) -> Array:
+        op, dtype = node.op, node.outputs[0].type.dtype
+        match op:
+            case ops.Contract(batch, depth):
+                terms = np.sqrt(op.evaluate(self, *map(np.square, operands))[0])
+                if self._precision and any(map(_is_weight, node.inputs)):
+                    summed = [tuple(range(-depth, 0)), tuple(range(batch, batch + depth))]
+                    (y,) = op.evaluate(
+                        self, *map(partial(self._narrowed, node), node.inputs, operands, summed)
+                    )
+                return self._rounded(y, dtype, terms, _SUM)
+            case ops.Reduce("add"):
+                return self._rounded(y, dtype, np.sqrt(op.evaluate(self, np.square(operands[0]))[0]), _SUM)
+            case ops.Take(0) if self._precision and _is_weight(node.inputs[0]) and operands[0].ndim == 2:
+                return self._narrowed(node, None, y, (-1,))
+            case ops.Elementwise(function) if function in _CASTS:
+                return np.where(y == operands[0], y, y + self._noise(_ERRORS[_CASTS[function]] * np.abs(y)))
+            case ops.Elementwise(function) if function in _BOUNDED:
+                return self._rounded(y, dtype, 0.25, _APPROXIMATION, is_approximate=True)
+            case ops.Elementwise(function) if function not in _EXACT:
+                return self._rounded(y, dtype, 0, 1 if function in _ARITHMETIC else _APPROXIMATION)
+            case ops.Reduce("mul") | ops.Scatter("add" | "mul"):
+                return self._rounded(y, dtype, 0, _SUM)
+        return y
+
+    def _narrowed(self, node: Node, value: Value | None, x: Array, summed: tuple[int, ...]) -> Array:
+        """An operand of a product in lower precision, where `summed` are the axes that share a scale."""
+        is_int8 = self._precision == "int8" and node not in self._raw
+        if value is None or not _is_weight(value):
+            noise = self._noise(np.ones(x.shape, np.float32))
+        elif (noise := self._weight_errors.get(value, np.empty(0))).shape != x.shape:
+            noise = self._weight_errors[value] = self._noise(np.ones(x.shape, np.float32))
+        size = np.abs(x).max(summed, keepdims=True, initial=0) if is_int8 else np.abs(x)
+        return x + noise * (_NARROW_ERRORS["int8" if is_int8 else "float16"] * size)
+
+    def _rounded(
+        self, y: Array, dtype: DType, terms: Array | float = 0, times: int = 1, is_approximate: bool = False
+    ) -> Array:
+        """`terms` is the size of what was added up to give `y`, which may be far more than its own."""
+        if not self._sign or not dtype.is_float:
+            return y
+        name = "float64" if dtype == DOUBLE else self._dtype
+        limits = np.finfo("float32" if name == "bfloat16" else name)
+        near = y if name == "float64" else y.astype(np.float32)  # errors need few digits
+        size = np.abs(near)
+        # Half-precision kernels work in float32, and round once.
+        error = max(_ERRORS[name], times * _ERRORS[dtype.value]) * np.maximum(size, terms, dtype=size.dtype)
+        error += limits.smallest_subnormal if name == "float16" else limits.tiny
+        if not is_approximate:  # whole numbers and other short ones, such as positions, come out exact
+            error *= y != near.astype("float16" if "16" in name else "float32", copy=False)
+        y = y + self._noise(error)
+        return np.where(size > limits.max, y * np.inf, y) if not size.max(initial=0) <= limits.max else y
+
+    def _noise(self, deviation: Array) -> Array:
+        finite = deviation if np.isfinite(deviation).all() else np.where(np.isfinite(deviation), deviation, 0)
+        return finite * ((self._random.random(np.shape(finite), np.float32) - 0.5) * (self._sign * 12**0.5))
+
+
+def has_choices(graph: Graph) -> bool:
+    """Whether the least change in a float can make a result jump."""
+    bodies = (body for node in graph.nodes for body in node.op.graphs)
+    return any(_is_choice(graph, node) for node in graph.nodes) or any(map(has_choices, bodies))
+
+
+def _is_choice(graph: Graph, node: Node) -> bool:
+    if not isinstance(node.op, ops.Elementwise) or not node.inputs[0].type.dtype.is_float:
+        return False
+    (y,) = node.outputs
+    if y.type.dtype != BOOL:
+        return node.op.function in ("floor", "ceil", "round", "to_int")
+    # `where(x > 0, x, f(x))` joins two pieces of a continuous function, such as ELU.
+    joins = (
+        user.op == ops.Elementwise("select") and not set(node.inputs).isdisjoint(user.inputs)
+        for user in graph.users[y]
+    )
+    return y in graph.outputs or not all(joins)
+
+
+def _is_weight(value: Value) -> bool:
+    """By its size alone, since inside a loop a constant looks like any other input."""
+    return isinstance(size := value.type.size, int) and size >= _LEAST_ROUNDED_WEIGHTS
+
+
+def widened(array: Array) -> Array:
+    return np.asarray(array, np.float64 if array.dtype.kind == "f" else None)

@@ -1,0 +1,227 @@
+"""The check that ends a compile: a live model against its captured graph, at a few sizes.
+
+The engine stands in for the graph, since it is far faster than the interpreter. Only where the engine differs
+from the model is the graph itself run, in float64 and with its weights unrounded.
+"""
+
+import random
+import sys
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rnnc._errors import InputError, RnncError, UnsupportedError
+from rnnc._importers.options import Options
+from rnnc._ir import dims
+from rnnc._ir.binding import evaluated
+from rnnc._ir.program import Program
+from rnnc._ir.types import Array
+from rnnc._ops import Constant
+from rnnc._runtime.engine import Engine
+from rnnc._verify import errors
+from rnnc._verify.drift import TOLERANCES
+from rnnc._verify.explaining import explain
+from rnnc._verify.frameworks import SourceError, live_framework
+from rnnc._verify.frameworks.base import running_source
+from rnnc._verify.judging import Comparison, Judge
+from rnnc._verify.pair import Pair, Trial
+from rnnc._verify.rounding import Rounder
+from rnnc._verify.samples import Feeds
+
+_TOLERANCE = 1e-3  # this looks for a wrong graph; `verify` looks closer
+_SMALL = [(3, 5), (2, 1)]  # (rows, steps)
+_LONGER = 64
+_MOST_ELEMENTS = 1 << 22  # of the weights, or of any array in a run, beyond which runs are kept short
+
+_quiet = threading.RLock()  # warning filters belong to the whole process
+
+
+def check_capture(model: Any, options: Options, program: Program, engine: Engine) -> None:
+    """Raises `UnsupportedError` if a live model differs from `program`, which `engine` runs."""
+    try:
+        # The model may warn of sizes that the user never gave it.
+        with _quiet, warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+            with _as_refusal():
+                framework = live_framework(model, program, options)
+            pair = Pair(framework, engine._with_every_axis(), program, [_TOLERANCE] * len(program.outputs))
+            _judge(pair, _trials(pair, options))
+    except SourceError as error:
+        warnings.warn(
+            f"the engine was not checked, since the model itself did not run ({error}); "
+            "pass check=False if that is expected",
+            stacklevel=3,
+        )
+
+
+@contextmanager
+def _as_refusal() -> Iterator[None]:
+    """A model that cannot be run beside its graph shows no difference, so it must not stop the compile."""
+    try:
+        with running_source():
+            yield
+    except RnncError as error:
+        raise SourceError(str(error)) from error
+
+
+def _trials(pair: Pair, options: Options) -> list[Trial]:
+    """The runs that both sides take. Raises `SourceError` if the model takes none."""
+    trials, refusals = [], []
+    for number, feeds in enumerate(_inputs(pair, options)):
+        if isinstance(got := pair.engine_results(feeds), str):
+            continue  # a call that the engine refuses gives no wrong number
+        try:
+            with _as_refusal():
+                expected = pair.framework.run(feeds)
+        except SourceError as error:
+            refusals.append(error)
+            continue
+        if number:  # a NaN from inputs of our making is the model's way to refuse them
+            expected = list(map(_where_finite, expected, got))
+        shapes = ", ".join(f"{name}{list(x.shape)}" for name, x in feeds.items())
+        trials.append(Trial(shapes, feeds, expected, got))
+    if refusals and not trials:
+        raise refusals[0]
+    return trials
+
+
+def _judge(pair: Pair, trials: list[Trial]) -> None:
+    judge, rough = Judge(pair, trials), max(_TOLERANCE, TOLERANCES[pair.engine.precision])
+    for number, trial in enumerate(trials):
+        # Narrow weights blur small faults, so one short run of such an engine goes to the interpreter.
+        is_strict = number == min(1, len(trials) - 1) and not _is_large(pair.program)
+        if not judge.agrees(trial, _TOLERANCE if is_strict else rough):
+            _settle(pair, judge, trial)
+
+
+def _settle(pair: Pair, judge: Judge, trial: Trial) -> None:
+    try:
+        exact = pair.interpret(trial, Rounder())
+    except InputError:
+        return
+    assert not isinstance(trial.got, str)
+    # Where float32 overflows, the engine follows the model and the interpreter does not.
+    trial = replace(trial, got=list(map(_nearer, exact, trial.got, trial.expected)))
+    outputs = judge.settle(trial)
+    for index, comparison in enumerate(outputs):
+        if not comparison.ok:
+            raise _refusal(pair, trial, outputs, index)
+
+
+def _refusal(pair: Pair, trial: Trial, outputs: list[Comparison], index: int) -> UnsupportedError:
+    found, wrong = explain(pair, trial, outputs), outputs[index]
+    node = pair.program.graph.outputs[index].node
+    last = node.source if node is not None and node.source else pair.framework.title("")
+    where = f"in layer {found.layer!r}" if found.layer else f"in or before layer {last!r}"
+    when = f", from time step {found.step}" if found.step else ""
+    if not (how := wrong.fault):
+        worst = np.where(wrong.apart > wrong.allowed, wrong.shares, 0).argmax()
+        ours, theirs = wrong.got.flat[worst], wrong.expected.flat[worst]
+        how = f"the graph gives {ours:.7g} where the model gives {theirs:.7g}"
+    return UnsupportedError(
+        f"the captured graph differs from {pair.framework.name} {where}{when}. With inputs {trial.name}, in "
+        f"output {pair.program.outputs[index].name!r}, {how}. Correct that layer's converter if it has one; "
+        "otherwise write it with plain tensor operations, or describe it with @rnnc.converter. "
+        "check=False compiles the model as it is"
+    )
+
+
+def _where_finite(expected: Array, got: Array) -> Array:
+    is_kept = expected.dtype.kind != "f" or not errors.are_alike(got, expected) or np.isfinite(expected).all()
+    return expected if is_kept else np.where(np.isfinite(expected), expected, got)
+
+
+def _nearer(exact: Array, got: Array, expected: Array) -> Array:
+    if not errors.are_alike(got, expected):
+        return exact
+    if not errors.are_alike(exact, expected):
+        return got
+    return np.where(errors.differences(got, expected) < errors.differences(exact, expected), got, exact)
+
+
+def _inputs(pair: Pair, options: Options) -> Iterator[Feeds]:
+    """The example first. Then several rows of a few steps, one step, and one longer row."""
+    sampler, example = pair.sampler, pair.framework.example
+    if example is None and options.example is not None:
+        with suppress(RnncError):  # it may hold only some of the inputs
+            example = pair.feeds_of(options.example)
+    if example is None:
+        if (sizes := sampler.nearest(sampler.wanted(2, 7, 4))) is None:
+            return
+        example = sampler.feeds(sizes, 1)
+    yield example
+    try:
+        seen = [own := pair.sizes_of(example)]
+    except InputError:
+        return
+    lengths = [name for name in own if name != sampler.batch]
+
+    def resized(rows: int, steps: Mapping[str, int]) -> dict[str, int] | None:
+        wanted = {name: steps.get(name, rows) for name in own}
+        if sampler.batch is not None:
+            # An axis as long as the example's batch may be that batch, though the graph never says so.
+            twins = [name for name in lengths if name != sampler.time and own[name] == own[sampler.batch] > 1]
+            wanted |= dict.fromkeys(twins, rows)
+        return sampler.nearest(wanted)
+
+    # Each run of a large model takes a while, so it gets only those that the example does not stand for.
+    is_large = _is_large(pair.program)
+    small = _SMALL[1:] if is_large and min(own.values(), default=1) > 1 else _SMALL
+    plan = [resized(rows, dict.fromkeys(lengths, steps)) for rows, steps in small]
+    for least in (0,) if is_large else (_LONGER, 0):
+        grown = [name for name in lengths if sampler.time is None or own[name] == own[sampler.time]]
+        longer = resized(
+            1, own | {name: max(own[name] + 1, least) for name in grown} | {str(sampler.batch): 1}
+        )
+        if longer is not None and (not least or sampler.largest_value(longer) <= _MOST_ELEMENTS):
+            plan.append(longer)
+            break
+    noise = np.random.default_rng(0)
+    for sizes in plan:
+        if sizes is not None and sizes not in seen:
+            seen.append(sizes)
+            generated = sampler.feeds(sizes, 1)
+            yield {
+                name: generated[name]
+                if sampler.bounds(index, sizes) or (x.dtype.kind == "f" and x.ndim > 1 and x.min() == x.max())
+                else _resembling(x, sampler.types[name].shape, sizes, noise)
+                for index, (name, x) in enumerate(example.items())
+            }
+
+
+def _is_large(program: Program) -> bool:
+    return (
+        sum(node.op.array.size for node in program.graph.walk() if isinstance(node.op, Constant))
+        > _MOST_ELEMENTS
+    )
+
+
+def _resembling(x: Array, shape: dims.Shape, sizes: Mapping[str, int], noise: np.random.Generator) -> Array:
+    """The example at other sizes. Stretching keeps masks, codes and sorted values valid."""
+    wanted = evaluated(shape, sizes)
+    positions = [np.arange(new) * old // new for old, new in zip(x.shape, wanted)]
+    grids = list(np.ix_(*positions))
+    if x.ndim > 1 and shape[-1] == shape[-2] and not isinstance(shape[-1], int):
+        # An attention mask keeps its diagonals, so a causal one stays causal.
+        offsets = np.arange(wanted[-1]) - np.arange(wanted[-1])[:, None]
+        grids[-2:] = [(sign * offsets).clip(0, x.shape[-1] - 1) for sign in (-1, 1)]
+    y = np.array(x[tuple(grids)])
+    if y.dtype.kind == "f" and (y != np.round(y)).any():  # stretched frames would be equal
+        y *= noise.uniform(0.5, 1, y.shape).astype(y.dtype)
+    return y
+
+
+@contextmanager
+def keeping_generators() -> Iterator[None]:
+    """Winds the random generators back, unless another thread would then draw the same numbers again."""
+    with ExitStack() as restore:
+        if threading.active_count() == 1:
+            restore.callback(random.setstate, random.getstate())
+            restore.callback(np.random.set_state, np.random.get_state())
+            if (torch := sys.modules.get("torch")) is not None:
+                restore.callback(torch.set_rng_state, torch.get_rng_state())
+        yield

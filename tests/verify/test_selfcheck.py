@@ -1,0 +1,159 @@
+"""`compile` compares a live model with its graph."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
+from verify.planted import Model, frames
+
+import rnnc
+
+
+@pytest.fixture(autouse=True)
+def own_converters(monkeypatch):
+    monkeypatch.setattr("rnnc._importers.custom.registered", {})
+
+
+class Opaque(nn.Module):
+    """Its converter is the identity, whatever `function` does."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        rnnc.converter(Opaque)(lambda module, x: x * 1.0001)
+
+    def forward(self, x):
+        return self.function(x) * 1.0001
+
+
+def with_opaque(function, width=6):
+    model = Model(lambda m, x: m.head(m.inner(m.gru(x)[0])), width=width)
+    model.inner = Opaque(function)
+    return model
+
+
+FAULTS = {
+    "always": lambda x: x * 1.02,
+    "one row": lambda x: -x if len(x) == 1 else x,
+    "one step": lambda x: -x if x.size(1) == 1 else x,
+    "longer": lambda x: torch.cat([x[:, :6], -x[:, 6:]], 1),
+    "more rows": lambda x: x[torch.arange(len(x)).clamp(max=1)],
+    "shape": lambda x: x[:, :20],
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("example", [frames(), torch.zeros(2, 6, 4)], ids=["noise", "zeros"])
+def test_a_difference_names_the_layer(name, example):
+    with pytest.raises(rnnc.UnsupportedError, match=r"differs from PyTorch in layer 'inner'.*check=False"):
+        rnnc.compile(with_opaque(FAULTS[name]), example)
+
+
+def test_the_remedies_work():
+    model = with_opaque(FAULTS["always"])
+    assert not rnnc.verify(model, rnnc.compile(model, frames(), check=False), (frames(),)).ok
+    rnnc.converter(Opaque)(lambda module, x: x * 1.02 * 1.0001)
+    assert rnnc.verify(model, rnnc.compile(model, frames()), (frames(),)).ok
+    with pytest.raises(rnnc.InputError, match="check= takes"):
+        rnnc.compile(model, frames(), check="no")
+
+
+@pytest.mark.parametrize("precision", ["float16", "int8"])
+def test_lower_precision_is_checked_by_its_unrounded_graph(precision):
+    with pytest.raises(rnnc.UnsupportedError, match="in layer 'inner'"):
+        rnnc.compile(with_opaque(FAULTS["always"], 48), frames(), precision=precision)
+    model = with_opaque(lambda x: x, 48)
+    model.gru.weight_hh_l0.data *= 10
+    assert rnnc.compile(model, frames(), precision=precision).precision == precision
+
+
+def test_the_model_and_the_generators_stay_as_they_were(monkeypatch):
+    monkeypatch.setattr("threading.active_count", lambda: 1)  # other tests may have left threads behind
+
+    def function(m, x):
+        random.random(), np.random.rand()
+        m.inner.calls += 1
+        return m.head(m.inner(m.gru(x)[0]))
+
+    class Restless(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls, self.weight = 0, nn.Parameter(torch.ones(1))
+            self.register_buffer("total", torch.zeros(()))
+
+        def forward(self, x):
+            self.total += x.sum() + torch.rand(())
+            self.weight.data.mul_(2)
+            self.last = x
+            return x.tanh()
+
+    rnnc.converter(Restless)(lambda module, x: rnnc.tensor.tanh(x))
+    model = Model(function)
+    model.inner = Restless()
+    model.gru.train()
+    weights = copy.deepcopy(model.state_dict())
+    before = random.getstate(), np.random.get_state()[1:3], torch.get_rng_state()
+    rnnc.compile(model, frames())
+    assert random.getstate() == before[0]
+    np.testing.assert_equal(np.random.get_state()[1:3], before[1])
+    assert torch.equal(torch.get_rng_state(), before[2])
+    assert all(torch.equal(x, weights[name]) for name, x in model.state_dict().items())
+    assert (model.inner.calls, hasattr(model.inner, "last")) == (0, False)
+    assert (model.training, model.gru.training, model.head.training) == (False, True, False)
+
+
+def refusing(x):
+    assert len(x) == 2
+    return x
+
+
+def packed(m, ids, lengths):
+    return m.gru(pack_padded_sequence(m.embed(ids), lengths, True))[1]
+
+
+def attending():
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    model = Model(lambda m, x, mask: m.layer(x, mask, is_causal=True))
+    model.layer = layer.eval()
+    return model
+
+
+SOUND = {
+    "refuses sizes": lambda: (with_opaque(refusing), frames()),
+    "guards": lambda: (Model(lambda m, x: m.scores(x) if x.size(1) > 4 else x), frames()),
+    "not finite": lambda: (
+        Model(lambda m, x: (m.scores(x).log(), (m.scores(x) * 1e3).exp(), x.std(1))),
+        frames(),
+    ),
+    "sorted lengths": lambda: (
+        Model(packed),
+        (torch.tensor([[7, 4999, 0], [1, 0, 0]]), torch.tensor([3, 1])),
+    ),
+    "training branch": lambda: (Model(lambda m, x: m.scores(x) * (2 if m.training else 1)).train(), frames()),
+    "bfloat16": lambda: (Model(Model.scores).bfloat16(), frames().bfloat16()),
+    "limits of half": lambda: (
+        Model(lambda m, x: x.masked_fill(x < 0, torch.finfo(x.dtype).min)),
+        frames().half(),
+    ),
+    "cancellation": lambda: (Model(lambda m, x: m.scores(x).softmax(-1).sum(-1) - 1), frames()),
+    "zeros of a spectrum": lambda: (Model(lambda m, x: torch.fft.rfft(x, 4).imag), frames()),
+    "causal mask": lambda: (attending(), (frames(), nn.Transformer.generate_square_subsequent_mask(6))),
+    "pinned object": lambda: (Model(lambda m, x, f: f(m.scores(x))), (frames(), torch.tanh)),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", SOUND)
+def test_sound_models_pass(name):
+    model, example = SOUND[name]()
+    engine = rnnc.compile(model, example, pin={"extra": torch.tanh} if name == "pinned object" else None)
+    assert engine.precision == "float32"
+
+
+def test_a_model_that_cannot_run_is_compiled_with_a_warning():
+    with pytest.warns(UserWarning, match="not checked.*ZeroDivisionError"):
+        rnnc.compile(with_opaque(lambda x: 1 / 0), frames())
