@@ -66,6 +66,15 @@ def test_a_chaotic_model(precision, function):
         assert not rnnc.verify(faulty, engine, inputs).ok
 
 
+@pytest.mark.parametrize("end", [lambda y: y, lambda y: y[..., :3].argmax(-1)])
+def test_a_chaotic_model_whose_units_saturate(end):
+    model, x = chaotic(lambda m, x: end(m.gru(x)[0])), frames(3, 200)
+    model.gru.bias_hh_l0.data *= 10
+    report = rnnc.verify(model, rnnc.compile(model, (x,)), (x,))
+    assert report.ok, report
+    assert any(row.settled for row in report.rows)
+
+
 def test_a_chaotic_model_in_float64():
     model, x = chaotic().double(), frames(2, 300).double()
     report = rnnc.verify(model, rnnc.compile(model, (x,)), (x,))

@@ -30,6 +30,7 @@ _CHAOS = 1e-3  # of an output's magnitude, by float32 rounding alone
 _FEW_ELEMENTS = 256  # of the inputs of a run that the interpreter is quick on
 _RESIDUE = 1e-12  # of an output's usual size: what float64 leaves of a zero
 _SMALL = 1e-5  # and what float32 may leave
+_LUCKY = 0.1  # the integers that differ and no draw has changed, over those that draws have
 _LOST = 0.2  # of its variation: an element that rounding moves so far shows nothing
 
 
@@ -241,7 +242,8 @@ class Judge:
                 if index in reshaped and not x.ok:  # a tie decides how many elements there are
                     x.fault, x.apart, x.allowed = "", np.zeros(x.unit.shape), np.zeros(x.unit.shape)
                 elif not x.fault and index not in reshaped and exact[index].shape == x.got.shape:
-                    x.allowed = strict[index] + self._excuse(x, exact[index], moved[index], is_tied, trial)
+                    pooled = _pooled(x, moved[index], self._program.graph.output_types[index].shape)
+                    x.allowed = strict[index] + self._excuse(x, exact[index], pooled, is_tied, trial)
             is_hopeless = any(
                 x.fault or (x.apart > _HOPELESS * (x.allowed + y.max(initial=0))).any()
                 for x, y in zip(found, moved)
@@ -283,6 +285,20 @@ def _is_nearly_equal(got: Array, expected: Array) -> bool:
         return False
     with np.errstate(all="ignore"):
         return bool((np.abs(got - expected) / np.abs(expected) <= errors.last_digits(got.dtype.name)).all())
+
+
+def _pooled(x: Comparison, moved: Array, shape: dims.Shape) -> Array:
+    """In the midst of chaos, an element that no draw has moved was only lucky."""
+    if x.expected.dtype.kind != "f":
+        unexplained = (x.apart > 0) & (moved == 0)
+        return moved + unexplained if unexplained.sum() <= _LUCKY * np.count_nonzero(moved) else moved
+    if not moved.ndim or not moved.size:
+        return moved
+    fixed = [axis - len(shape) for axis, size in enumerate(shape) if isinstance(size, int)]
+    channels = tuple(fixed) if len(fixed) < len(shape) else (-1,)
+    is_wild = (moved > min(_HOPELESS * x.tolerance, _LOST) * x.unit) & (x.unit > 0)
+    peaks = errors.sizes(moved).max(channels, keepdims=True)
+    return np.where(is_wild.mean(channels, keepdims=True) > 0.5, np.maximum(moved, peaks), moved)
 
 
 def _is_far_worse(x: Comparison, exact: Array) -> Array:

@@ -1,7 +1,7 @@
 """The float64 interpreter with random rounding errors, which shows what rounding alone can change."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -37,7 +37,7 @@ class Rounder(Interpreter):
         self._sign = (-1) ** draw if draw else 0
         self._dtype, self._precision = dtype, narrow and narrow.precision
         self._raw = raw_products(narrow.graph, narrow) if narrow and narrow.precision == "int8" else set()
-        self._weight_errors: dict[Value, Array] = {}  # the same at every step, so they build up
+        self._changed: dict[tuple[str, Value], tuple[Array, Array]] = {}
         self.choices = 0  # a checksum of each step that a float took to one side or the other
 
     def call(self, graph: Graph, inputs: Sequence[Array], sizes: dict[str, int]) -> list[Array]:
@@ -50,7 +50,10 @@ class Rounder(Interpreter):
         arrays = dict(zip(graph.inputs, arguments))
         for node in graph.nodes:
             operands = [arrays[value] for value in node.inputs]
-            results = list(map(widened, node.op.evaluate(self, *operands)))
+            if isinstance(node.op, ops.Constant):  # a wired stream calls the graph many times
+                results = [self._once("wide", node.outputs[0], node.op.array, widened)]
+            else:
+                results = list(map(widened, node.op.evaluate(self, *operands)))
             if _is_choice(graph, node):
                 self.choices = zlib.crc32((results[0] + 0).tobytes(), self.choices)
             elif self._sign and results and not node.op.graphs and results[0].dtype.kind == "f":
@@ -65,17 +68,17 @@ class Rounder(Interpreter):
         op, dtype = node.op, node.outputs[0].type.dtype
         match op:
             case ops.Contract(batch, depth):
-                terms = np.sqrt(op.evaluate(self, *map(np.square, operands))[0])
+                pairs = list(zip(node.inputs, operands))
+                terms = np.sqrt(op.evaluate(self, *(self._once("square", *x, np.square) for x in pairs))[0])
                 if self._precision and any(map(_is_weight, node.inputs)):
                     summed = [tuple(range(-depth, 0)), tuple(range(batch, batch + depth))]
-                    (y,) = op.evaluate(
-                        self, *map(partial(self._narrowed, node), node.inputs, operands, summed)
-                    )
+                    changes = (partial(self._narrowed, node, axes) for axes in summed)
+                    (y,) = op.evaluate(self, *(self._once("narrow", *x, f) for x, f in zip(pairs, changes)))
                 return self._rounded(y, dtype, terms, _SUM)
             case ops.Reduce("add"):
                 return self._rounded(y, dtype, np.sqrt(op.evaluate(self, np.square(operands[0]))[0]), _SUM)
             case ops.Take(0) if self._precision and _is_weight(node.inputs[0]) and operands[0].ndim == 2:
-                return self._narrowed(node, None, y, (-1,))
+                return self._narrowed(node, (-1,), y)
             case ops.Elementwise(function) if function in _CASTS:
                 return np.where(y == operands[0], y, y + self._noise(_ERRORS[_CASTS[function]] * np.abs(y)))
             case ops.Elementwise(function) if function in _BOUNDED:
@@ -86,15 +89,21 @@ class Rounder(Interpreter):
                 return self._rounded(y, dtype, 0, _SUM)
         return y
 
-    def _narrowed(self, node: Node, value: Value | None, x: Array, summed: tuple[int, ...]) -> Array:
+    def _once(self, kind: str, value: Value, x: Array, change: Callable[[Array], Array]) -> Array:
+        """Weights are changed once for all steps. That is quicker, and lets their errors build up."""
+        if not _is_weight(value):
+            return change(x)
+        held = self._changed.get((kind, value))
+        if held is None or held[0].__array_interface__ != x.__array_interface__:
+            held = self._changed[kind, value] = x, change(x)
+        return held[1]
+
+    def _narrowed(self, node: Node, summed: tuple[int, ...], x: Array) -> Array:
         """An operand of a product in lower precision, where `summed` are the axes that share a scale."""
-        is_int8 = self._precision == "int8" and node not in self._raw
-        if value is None or not _is_weight(value):
-            noise = self._noise(np.ones(x.shape, np.float32))
-        elif (noise := self._weight_errors.get(value, np.empty(0))).shape != x.shape:
-            noise = self._weight_errors[value] = self._noise(np.ones(x.shape, np.float32))
-        size = np.abs(x).max(summed, keepdims=True, initial=0) if is_int8 else np.abs(x)
-        return x + noise * (_NARROW_ERRORS["int8" if is_int8 else "float16"] * size)
+        if self._precision != "int8" or node in self._raw:
+            return x + self._noise(_NARROW_ERRORS["float16"] * np.abs(x))
+        peaks = np.abs(x).max(summed, keepdims=True, initial=0)
+        return x + self._noise(np.broadcast_to(_NARROW_ERRORS["int8"] * peaks, x.shape))
 
     def _rounded(
         self, y: Array, dtype: DType, terms: Array | float = 0, times: int = 1, is_approximate: bool = False
