@@ -133,7 +133,7 @@ def simplified(x: Tensor) -> Tensor:
         return x
     found = elements_of(x)
     if found and all(isinstance(item, int | Expr) and is_pure(item) for item in found):
-        return t.reshape(tensor_of(found), x.shape)
+        return t.cast(t.reshape(tensor_of(found), x.shape), x.dtype)
     return x
 
 

@@ -24,7 +24,7 @@ Precision: TypeAlias = Literal["float16", "int8"]
 _LEAST_DEPTH, _LEAST_SIZE = 16, 2048  # smaller products gain nothing
 _MOST_DEPTH = 2**31 // LEVELS**2  # a 32-bit sum cannot overflow
 _HALF_PEAKS = (2.0**-14, 65504.0)  # the range of normal float16 numbers
-_MOST_OFFSET = 16  # see `relative_offsets`
+MOST_OFFSET = 16  # see `relative_offsets`
 # Weights make up for the scales of the features that they read. So a feature whose weights are far below the
 # largest of their channels is probably far above the other features, and eight bits would lose both.
 _LEAST_FEATURE = 0.03
@@ -67,10 +67,10 @@ def _is_narrowed(weights: Array, batch: int, precision: Precision, reading: _Rea
     depth = weights.size // max(weights.shape[-1], 1)
     if weights.size < _LEAST_SIZE or depth < _LEAST_DEPTH or any(n != 1 for n in weights.shape[:batch]):
         return False
-    if reading.offset > _MOST_OFFSET:
+    if reading.offset > MOST_OFFSET:
         return False
     if precision == "float16":  # it rounds no activation, so raw inputs come to no harm
-        return _suits_half(weights)
+        return suits_half(weights)
     if reading.is_raw and (weights.size < _LEAST_RAW_SIZE or reading.offset > _MOST_RAW_OFFSET):
         return False
     least = _LEAST_RAW_FEATURE if reading.is_raw else _LEAST_FEATURE
@@ -89,7 +89,7 @@ def _least_feature(matrix: Array) -> float:
     return float(np.sqrt(squares[is_read].min(initial=1)))
 
 
-def _suits_half(weights: Array) -> bool:
+def suits_half(weights: Array) -> bool:
     """Whether the largest weight of each feature and of each channel keeps its digits. A NaN does not."""
     sizes, axes = np.abs(weights), range(weights.ndim)
     peaks = np.concatenate([sizes.max(tuple(other for other in axes if other != axis)) for axis in axes])
@@ -112,7 +112,7 @@ def round_weights(program: Program, precision: Precision) -> Program:
             for matrix in matrices:
                 codes, scales = channel_codes(matrix, tuple(range(matrix.ndim - 1)))
                 matrix[...] = codes * scales
-        elif _suits_half(copy):
+        elif suits_half(copy):
             copy[...] = copy.astype(np.float16)
         rounded[constant] = ops.Constant(copy)
 
@@ -178,7 +178,7 @@ class _UseFinder:
         return None
 
     def _use(self, constant: ops.Constant, matrix: Array, batch: int, reading: _Reading) -> None:
-        if reading.offset > _MOST_OFFSET:
+        if reading.offset > MOST_OFFSET:
             self.exact.add(constant)
         elif self._precision == "int8" and _is_narrowed(matrix, batch, "int8", reading):
             self.integer_matrices[constant].append(matrix)

@@ -11,8 +11,9 @@ from operator import and_
 from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._autodiff.tape import needed_nodes
-from rnnc._ir.graph import Graph, Node
-from rnnc._passes.rewriting import Rewriter, made_by
+from rnnc._ir.graph import Graph
+from rnnc._passes.rewriting import made_by
+from rnnc._passes.verdicts import with_verdict
 from rnnc._trace import Tensor
 from rnnc._trace.builder import Builder
 from rnnc._trace.control import closed_graph
@@ -24,54 +25,12 @@ def gated(graph: Graph, updates: Mapping[int, int], watched: Sequence[int]) -> G
     """`updates` gives the input that each of some outputs replaces. `watched` outputs must be finite."""
 
     def guarded(*inputs: Tensor) -> list[Tensor]:
-        outputs, ok = _checked(graph, inputs)
+        *outputs, ok = with_verdict(graph, inputs)
         ok = reduce(and_, (abs(outputs[index]) < float("inf") for index in watched), ok)
         return [_either(ok, y, inputs[updates[i]]) if i in updates else y for i, y in enumerate(outputs)]
 
     with Builder(Sizes(trusting=True)).active():
         return _updates_last(closed_graph(guarded, graph.input_types))
-
-
-def _checked(graph: Graph, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
-    """The outputs, and whether every check passed."""
-    passed = [t.as_tensor(True)]
-
-    def note(rewriter: Rewriter, node: Node, operands: list[Tensor]) -> list[Tensor] | None:
-        op = node.op
-        if isinstance(op, ops.Check):
-            passed.append(t.min((operands[0] >= op.low) & (operands[0] <= op.high)))
-        if isinstance(op, ops.Composite):
-            return rewriter.replay(op.body, operands)
-        if not node.has_effect or not isinstance(op, ops.Scan | ops.Cond):
-            return None
-        results, ok = _checked_scan(op, operands) if isinstance(op, ops.Scan) else _checked_cond(op, operands)
-        passed.append(ok)
-        return results
-
-    outputs = Rewriter(note).replay(graph, inputs)
-    return outputs, reduce(and_, passed)
-
-
-def _checked_scan(op: ops.Scan, operands: list[Tensor]) -> tuple[list[Tensor], Tensor]:
-    constants, carries, sequences = op.groups(operands)
-
-    def step(state: list[Tensor], items: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        results, ok = _checked(op.body, [*constants, *state[:-1], *items])
-        return [*results[: op.carries], ok & state[-1]], results[op.carries :]
-
-    (*finals, ok), stacks = t.scan(
-        step, [*carries, True], sequences, length=op.length, reverse=op.reverse, early_exit=op.early_exit
-    )
-    return finals + stacks, ok
-
-
-def _checked_cond(op: ops.Cond, operands: list[Tensor]) -> tuple[list[Tensor], Tensor]:
-    def run(branch: Graph) -> list[Tensor]:
-        results, ok = _checked(branch, operands[1:])
-        return [*results, ok]
-
-    *results, ok = t.cond(operands[0], lambda: run(op.then), lambda: run(op.otherwise))
-    return results, ok
 
 
 def _either(ok: Tensor, new: Tensor, old: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from rnnc._ir.graph import Graph
 from rnnc._ir.program import Port, Program
 from rnnc._passes.hoisting import hoist
 from rnnc._passes.offsets import relative_offsets
-from rnnc._passes.precision import _MOST_OFFSET
+from rnnc._passes.precision import MOST_OFFSET
 from rnnc._streaming import AxisChoice
 
 OPSET = 18
@@ -52,7 +52,7 @@ def to_model(
     w = Writer(dialect, bounds, (port.name for port in (*program.inputs, *ports)))
     if dialect.half:
         offsets = relative_offsets(program.graph)
-        w.wide_layers = {node.source for node, offset in offsets.items() if offset > _MOST_OFFSET}
+        w.wide_layers = {node.source for node, offset in offsets.items() if offset > MOST_OFFSET}
     verdicts = refusals.bind_axes(w, program)
     arguments = [
         Item(port.name if port.dtype == type.dtype.value else w.cast(port.name, type.dtype.numpy), type)

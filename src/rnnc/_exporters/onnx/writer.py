@@ -20,7 +20,7 @@ from rnnc._ir import dims
 from rnnc._ir.dims import Atom, Dim, Symbol
 from rnnc._ir.graph import Graph, Op
 from rnnc._ir.types import Array, TensorType
-from rnnc._passes.precision import _suits_half
+from rnnc._passes.precision import suits_half
 from rnnc._trace import Tensor
 from rnnc._trace.builder import Builder
 from rnnc._trace.sizes import Sizes
@@ -240,7 +240,7 @@ class Writer:
 
 def _fits_half(array: Array) -> bool:
     is_matrix = sum(size > 1 for size in array.shape) > 1
-    return _suits_half(array) if is_matrix else bool(np.abs(array).max(initial=0) <= _LARGEST_HALF)
+    return suits_half(array) if is_matrix else bool(np.abs(array).max(initial=0) <= _LARGEST_HALF)
 
 
 def names_read(nodes: Iterable[NodeProto]) -> set[str]:
