@@ -36,5 +36,6 @@ def test_arrays_keep_their_digits_beside_doubles(ours, theirs, arrays):
 
 @pytest.mark.parametrize("dtype", [np.float16, np.int8, np.int16])
 def test_a_cast_to_a_narrow_type_rounds_or_wraps(dtype):
-    got = run(lambda x: tensor.asarray(x * 20_000, dtype))
-    np.testing.assert_array_equal(got, (X * 20_000).astype(dtype))
+    for cast in (tensor.asarray, tensor.Tensor.astype):
+        got = run(lambda x, cast=cast: cast(x * 20_000, dtype))
+        np.testing.assert_array_equal(got, (X * 20_000).astype(dtype))

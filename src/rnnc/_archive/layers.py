@@ -26,7 +26,7 @@ from rnnc._trace.sizes import Sizes
 # Each takes a composite's operands and attributes by name.
 LAYERS: Mapping[str, Callable[..., Any]] = {
     "conv": partial(conv, bias=None),
-    "conv_transpose": partial(conv_transpose, bias=None),
+    "conv_transpose": partial(conv_transpose, bias=None, skips_zeros=False),
     "cumsum": partial(cumsum, axis=0),
     "gru": gru,
     "layer_norm": partial(layer_norm, scale=None, offset=None),

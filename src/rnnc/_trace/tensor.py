@@ -61,7 +61,9 @@ class Tensor:
         return reshape(self, _spread(shape))
 
     def astype(self, dtype: Any) -> Tensor:
-        return cast(self, element_type(dtype))
+        from rnnc._trace.maths import astype
+
+        return astype(self, dtype)
 
     def sum(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
         from rnnc._trace import reductions
@@ -244,7 +246,8 @@ def copied(x: Any, dtype: DType | None = None) -> Tensor:
     if isinstance(x, list | tuple) and any(isinstance(item, Tensor | Expr) for item in x):
         from rnnc._trace.shaping import stack
 
-        return stack([copied(item, dtype) for item in x])
+        parts = [copied(item, dtype) if isinstance(item, list | tuple) else item for item in x]
+        return stack([copied(part, dtype) for part in parts] if dtype else parts)
     if hasattr(x, "detach"):
         x = x.detach().cpu()
         array = (x.float() if x.is_floating_point() and x.element_size() < 4 else x).numpy()
