@@ -1,7 +1,7 @@
-"""The files in version-1/ stand for those that users hold. Never regenerate them.
+"""The files in version-1/ and version-2/ stand for those that users hold. Never regenerate them.
 
 NAME.npz holds runs of NAME.rnnc, keyed "RUN in PORT" and "RUN out PORT". The answers come from PyTorch
-(lstm, causal, sizes), from ONNX Runtime (state, peepholes) or from NumPy.
+(lstm, causal, sizes, and all of version 2), from ONNX Runtime (state, peepholes) or from NumPy.
 """
 
 import hashlib
@@ -14,12 +14,13 @@ import safetensors.numpy
 
 FOLDER = Path(__file__).with_name("version-1")
 FILES = {path.stem: path for path in sorted(FOLDER.glob("*.rnnc"))}
+FILES_2 = {path.stem: path for path in sorted(FOLDER.with_name("version-2").glob("*.rnnc"))}
 
 
 def runs(name):
     """Pairs of inputs and expected outputs, each by name."""
     found = defaultdict(lambda: ({}, {}))
-    with np.load(FOLDER / f"{name}.npz") as arrays:
+    with np.load((FILES | FILES_2)[name].with_suffix(".npz")) as arrays:
         for key, array in arrays.items():
             run, side, port = key.split(" ", 2)
             found[run][side == "out"][port] = array

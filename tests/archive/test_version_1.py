@@ -11,7 +11,6 @@ from helpers import assert_close
 
 import rnnc
 from rnnc import _archive
-from rnnc._archive.layers import LAYERS
 from rnnc._archive.schema import RECORDS
 from rnnc._ops import PRIMITIVES, Composite, Elementwise, Reduce, Scan, Scatter
 from rnnc._reference import interpret
@@ -70,7 +69,7 @@ def test_the_files_hold_all_that_the_first_version_has():
 
     assert {type(op).__name__ for op in ops} == FIELDS.keys() & {kind.__name__ for kind in PRIMITIVES}
     assert used(Elementwise, "function") == set(FUNCTIONS.split())
-    assert used(Composite, "name") == {*COMPOSITES.split(), "cell"} >= LAYERS.keys()
+    assert used(Composite, "name") == {*COMPOSITES.split(), "cell"}
     assert (
         used(Scatter, "combine") == {"set", *used(Reduce, "function")} == {"set", "add", "mul", "max", "min"}
     )

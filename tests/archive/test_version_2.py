@@ -1,0 +1,37 @@
+"""Files of format 2 still give PyTorch's recorded answers. If one fails, fix the reader, not the file."""
+
+import numpy as np
+import pytest
+from archive import kept
+
+import rnnc
+from rnnc import _archive
+from rnnc._archive.layers import LAYERS
+from rnnc._ops import FUNCTIONS, Composite, Elementwise
+
+
+@pytest.mark.parametrize(("name", "arguments"), [("doubles", {}), ("numbers", {"scaled": True})])
+def test_a_file_gives_its_answers(name, arguments):
+    engine = rnnc.load(kept.FILES_2[name])
+    for inputs, expected in kept.runs(name):
+        for got, wanted in zip(engine(**inputs, **arguments), expected.values(), strict=True):
+            tolerance = 1e-12 if wanted.dtype == np.float64 else 1e-6
+            assert got.dtype == wanted.dtype
+            np.testing.assert_allclose(got, wanted, tolerance, tolerance)
+
+
+def test_the_files_of_both_versions_hold_every_function_and_layer():
+    paths = [*kept.FILES.values(), *kept.FILES_2.values()]
+    ops = [node.op for path in paths for node in _archive.read(path).graph.walk()]
+    assert {op.function for op in ops if isinstance(op, Elementwise)} == FUNCTIONS.keys()
+    names = {op.name for op in ops if isinstance(op, Composite)}
+    assert names >= {*LAYERS, "in_double"}
+    assert not [name for name in names if name.startswith("stored")]
+
+
+def test_refusals_still_give_their_reasons():
+    engine = rnnc.load(kept.FILES_2["numbers"])
+    with pytest.raises(rnnc.InputError, match="'scaled' is left out"):
+        engine(np.ones((2, 3, 4)))
+    with pytest.raises(rnnc.InputError, match=r"must have size 4.*make_v2\.py:14"):
+        engine(np.ones((2, 3, 5)), scaled=True)
