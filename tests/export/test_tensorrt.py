@@ -247,6 +247,20 @@ def test_float64_is_refused_by_name(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_python_floats_of_a_float32_model_are_emulated(tmp_path):
+    class Fading(torch.nn.Module):
+        def forward(self, x):
+            total, gain = x[0] * 0, 1.0
+            for step in x:
+                total, gain = total + gain * step, gain * 0.9
+            return total, 1 / x.shape[0]
+
+    program, x = import_program(Fading(), torch.randn(6, 2, 3)), torch.randn(9, 4, 3)
+    built(program, tmp_path)
+    for got, expected in zip(runner("tensorrt", program, tmp_path)(x.numpy()), Fading()(x), strict=True):
+        assert_close(got, expected)
+
+
 def test_a_loop_with_no_limit_is_refused(tmp_path):
     def function(x):
         def step(state, _):

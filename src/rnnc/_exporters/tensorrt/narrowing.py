@@ -1,4 +1,5 @@
-"""TensorRT has no float64. A model's own doubles are refused, and those that rnnc adds are emulated.
+"""TensorRT has no float64. A model's tensors of doubles are refused. Python's floats, and the doubles that
+rnnc adds, are emulated.
 
 An emulated double is a *pair*: a last axis of its nearest float32, and what that leaves over. Arithmetic,
 logarithms and casts keep both parts. Any other op works on the first alone.
@@ -14,6 +15,7 @@ from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._errors import UnsupportedError
 from rnnc._exporters.preparation import traced
+from rnnc._ir import dims
 from rnnc._ir.graph import Graph, Node
 from rnnc._ir.program import Port, Program
 from rnnc._ir.types import DOUBLE, FLOAT, Array, TensorType
@@ -22,6 +24,7 @@ from rnnc._trace import Tensor
 from rnnc._trace.tensor import emit
 
 _WIDENING_LAYERS = ("cumsum", "in_double")
+_NEED_EVERY_DIGIT = tuple(map(ops.Elementwise, ("sin", "cos", "fmod")))
 _NOISE = 2.0**-46  # a pair this near to a whole number, for its size, is taken to be that number
 _EXPONENTS = np.arange(-126, 127)
 
@@ -35,7 +38,8 @@ def refuse_doubles(program: Program) -> None:
 
 def _refuse_layers(graph: Graph) -> None:
     for node in graph.nodes:
-        if any(value.type.dtype == DOUBLE for value in node.outputs):
+        most = 0 if node.op in _NEED_EVERY_DIGIT else 1
+        if any(y.type.dtype == DOUBLE and not dims.at_least(most, y.type.size) for y in node.outputs):
             raise _refusal(f"the layer {node.source!r} works in" if node.source else "the model works in")
         if not (isinstance(node.op, ops.Composite) and node.op.name in _WIDENING_LAYERS):
             for body in node.op.graphs:
@@ -56,7 +60,10 @@ def with_pairs(program: Program) -> Program:
         return tuple(replace(port, dtype="float32") if port.dtype == "float64" else port for port in ports)
 
     def emulated(*inputs: Tensor) -> list[Tensor]:
-        return Rewriter(_emulate).replay(program.graph, inputs)
+        outputs = Rewriter(_emulate).replay(program.graph, inputs)
+        fed_back = dict(program.state).values()
+        is_result = [port.dtype == "float64" and port.name not in fed_back for port in program.outputs]
+        return [y[..., 0] if rounds else y for y, rounds in zip(outputs, is_result)]
 
     types = [TensorType(FLOAT, (*x.shape, 2)) if x.dtype == DOUBLE else x for x in program.graph.input_types]
     graph = traced(emulated, types)
