@@ -109,6 +109,25 @@ FOLLOWED = {
 }
 
 
+KINKS = {
+    "clamp": lambda z: z.clamp(0, 1) + 2 * z.clamp(max=0) + 4 * z.clamp_min(0),
+    "maximum": lambda z: torch.maximum(z, torch.zeros(4)) + 2 * torch.min(z, torch.zeros(4)),
+    "fmax": lambda z: torch.fmax(z, torch.zeros(4)) + 2 * torch.fmin(z, torch.zeros(4)),
+    "max along": lambda z: (
+        z.max(-1, keepdim=True).values + 2 * z.min(1).values[:, None] + z.amax(0) + z.max()
+    ),
+    "leaky": lambda z: functional.leaky_relu(z, 0.2) + functional.prelu(z, torch.tensor([0.3])) + z.relu(),
+    "elu": lambda z: functional.selu(z) + functional.elu(z, 0.5) + functional.celu(z, 0.5),
+    "shrink": lambda z: functional.softshrink(z + 0.5) + functional.hardtanh(z + 1) + functional.relu6(z),
+}
+
+
+@pytest.mark.parametrize("name", KINKS)
+def test_the_slope_at_a_kink_is_autograds(name):
+    theirs = Around(lambda self, h: KINKS[name](h - h.detach()))
+    assert_same_step(imported(theirs), theirs)
+
+
 @pytest.mark.filterwarnings("ignore:To copy construct", "ignore:Converting a tensor")
 @pytest.mark.parametrize("name", FOLLOWED)
 def test_what_autograd_does_not_record_gets_no_gradient(name):

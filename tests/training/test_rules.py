@@ -69,11 +69,11 @@ def test_every_primitive_that_takes_and_gives_floats_has_a_rule():
 
 
 @pytest.mark.parametrize(
-    "name", [name for name, f in ops.FUNCTIONS.items() if t.FLOAT in f.accepts and f.result is None]
+    "name", [name for name, f in ops.FUNCTIONS.items() if t.DOUBLE in f.accepts and f.result is None]
 )
 def test_every_function_of_floats(name):
     def function(a, b):
-        first = a * a + 0.5 if name in ("sqrt", "log", "log1p") else a > 0 if name == "select" else a
+        first = a * a + 0.5 if name in ("sqrt", "log", "log1p", "pow") else a > 0 if name == "select" else a
         return apply(name, *[first, b, a][: ops.FUNCTIONS[name].arity])
 
     assert_gradients(function, ("b", "n"), ("n",))
@@ -125,7 +125,8 @@ CASES = {
         ("b", 4, "n"),
         (4,),
     ),
-    "running sums and powers": (lambda x: [indexing.cumsum(x, 0), abs(x) ** x], ("n", 3)),
+    # A running sum of float32 ends by rounding, which central differences would see.
+    "running sums and powers": (lambda x: [indexing.cumsum(t.cast(x, t.DOUBLE), 0), abs(x) ** x], ("n", 3)),
     "conv": (
         _convolution(convolution.conv, [2, 1], [(1, 2), (0, 1)], [1, 2], 2),
         ("b", 4, "n", 5),

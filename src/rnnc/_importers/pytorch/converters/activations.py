@@ -7,6 +7,7 @@ from typing import Any
 from torch.nn import functional
 
 from rnnc import _trace as t
+from rnnc._importers.pytorch import kinks
 from rnnc._importers.pytorch.converters.casts import as_asked
 from rnnc._importers.pytorch.registry import Kind, Typed, converts, require_inference
 from rnnc._library import activations
@@ -15,12 +16,22 @@ from rnnc._trace import Tensor
 
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 
+
+# At 0, autograd takes the slope of the negative side.
+def _leaky_relu(x: Tensor, negative_slope: t.Operand = 0.01) -> Tensor:
+    return t.where(x > 0, x, x * negative_slope)
+
+
+def _elu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    return t.where(x > 0, x, alpha * t.expm1(x))
+
+
 _SIMPLE: dict[str, Callable[..., Tensor]] = {
     "relu": t.relu,
     "relu6": lambda x: t.clip(x, 0, 6),
-    "leaky_relu": lambda x, negative_slope=0.01: activations.leaky_relu(x, negative_slope),
-    "elu": activations.elu,
-    "selu": lambda x: _SELU_SCALE * activations.elu(x, _SELU_ALPHA),
+    "leaky_relu": _leaky_relu,
+    "elu": _elu,
+    "selu": lambda x: _SELU_SCALE * _elu(x, _SELU_ALPHA),
     "celu": lambda x, alpha=1.0: t.where(x < 0, alpha * t.expm1(x / alpha), x),
     "gelu": lambda x, approximate="none": activations.gelu(x, approximate == "tanh"),
     "silu": lambda x: x * t.sigmoid(x),
@@ -29,7 +40,7 @@ _SIMPLE: dict[str, Callable[..., Tensor]] = {
     "hardsigmoid": lambda x: activations.hard_sigmoid(x, 1 / 6),
     "hardswish": lambda x: x * activations.hard_sigmoid(x, 1 / 6),
     "hardshrink": lambda x, lambd=0.5: t.where(abs(x) <= lambd, 0, x),
-    "softshrink": lambda x, lambd=0.5: x - t.clip(x, -lambd, lambd),
+    "softshrink": lambda x, lambd=0.5: x - kinks.clamp(x, -lambd, lambd),
     "softsign": activations.softsign,
     "log_sigmoid": lambda x: -activations.softplus(-x),
     "threshold": lambda x, threshold, value: t.where(x <= threshold, value, x),
@@ -50,15 +61,13 @@ def softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
 
 @converts("prelu")
 def prelu(x: Tensor, weight: Tensor) -> Tensor:
-    return activations.leaky_relu(
-        x, t.reshape(weight, ()) if weight.type.size == 1 else per_channel(weight, x)
-    )
+    return _leaky_relu(x, t.reshape(weight, ()) if weight.type.size == 1 else per_channel(weight, x))
 
 
 @converts("rrelu")
 def rrelu(x: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False) -> Tensor:
     require_inference(training, "RReLU")
-    return activations.leaky_relu(x, (lower + upper) / 2)
+    return _leaky_relu(x, (lower + upper) / 2)
 
 
 @converts("glu")

@@ -3,11 +3,13 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from rnnc import _trace as t
+from rnnc._importers.pytorch import kinks
 from rnnc._importers.pytorch.promotion import cast_operand
 from rnnc._importers.pytorch.proxy import proxy_of
 from rnnc._importers.pytorch.registry import Kind, converts
@@ -141,10 +143,10 @@ _BINARY: dict[str, Callable[..., Tensor]] = {
     "fmod": _checked(t.fmod),
     "pow __pow__": lambda x, exponent: t.power(x, exponent),
     "__rpow__": lambda x, other: t.power(other, x),
-    "maximum": _keeping_bool(t.maximum),
-    "minimum": _keeping_bool(t.minimum),
-    "fmax": _binary(lambda a, b: t.where((a > b) | (b != b), a, b)),
-    "fmin": _binary(lambda a, b: t.where((a < b) | (b != b), a, b)),
+    "maximum": _keeping_bool(partial(kinks.extreme_of_two, "max")),
+    "minimum": _keeping_bool(partial(kinks.extreme_of_two, "min")),
+    "fmax": _binary(lambda a, b: t.where((a >= b) | (b != b), a, b)),
+    "fmin": _binary(lambda a, b: t.where((a <= b) | (b != b), a, b)),
     "atan2 arctan2": _binary(special.atan2),
     "hypot": _binary(special.hypot),
     "logaddexp": _binary(special.logaddexp),
@@ -169,9 +171,9 @@ _BINARY: dict[str, Callable[..., Tensor]] = {
     "lerp": lambda x, end, weight: special.lerp(x, end, weight),
     "addcmul": lambda x, tensor1, tensor2, *, value=1: x + _scaled(tensor1, value) * tensor2,
     "addcdiv": lambda x, tensor1, tensor2, *, value=1: x + _scaled(tensor1, value) / tensor2,
-    "clamp clip": lambda x, min=None, max=None: t.clip(x, min, max),
-    "clamp_min": lambda x, min: t.maximum(x, min),
-    "clamp_max": lambda x, max: t.minimum(x, max),
+    "clamp clip": lambda x, min=None, max=None: kinks.clamp(x, min, max),
+    "clamp_min": lambda x, min: kinks.clamp(x, min),
+    "clamp_max": lambda x, max: kinks.clamp(x, high=max),
 }
 for _names, _function in (_UNARY | _BINARY).items():
     converts(*_names.split(), kind=Kind.ARITHMETIC)(_function)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from rnnc import _trace as t
+from rnnc._importers.pytorch import kinks
 from rnnc._importers.pytorch.converters.casts import as_asked
 from rnnc._importers.pytorch.dispatch import Tracer, lifted, lowered
 from rnnc._importers.pytorch.proxy import proxy_of
@@ -128,7 +129,9 @@ def _extreme(name: str, x: torch.Tensor, dim: Any = None, keepdim: bool = False,
     if isinstance(dim, torch.Tensor) or other is not None:
         with Tracer():
             return getattr(torch, f"{name}imum")(x, dim if other is None else other)
-    values = lifted(t.reduce(name, lowered(x), dim, keepdim and dim is not None), proxy_of(x).width)
+    values = lifted(
+        kinks.extreme_along(name, lowered(x), dim, keepdim and dim is not None), proxy_of(x).width
+    )
     return values if dim is None else Found(values, lifted(_position(name, lowered(x), dim, keepdim)))
 
 
