@@ -83,6 +83,7 @@ RARE = {
     "float mask": ((*X, torch.ones(2, 6)), zeroed),
     "integer mask": ((*X, torch.ones(2, 6, dtype=torch.int64)), zeroed),
     "missing value": (X, lambda m, x: m.scores(torch.where(x == -999, 0, x))),
+    "NaN for missing": (X, lambda m, x: m.scores(x.nan_to_num())),
     "padded frame": (X, lambda m, x: m.scores(x) * (x != -7).any(-1, keepdim=True)),
     "clamped input": (X, lambda m, x: m.scores(x.clamp(-5, 5))),
     "far clamp": (X, lambda m, x: m.scores((x * 1e-4).clamp(-5, 5) * 1e4)),

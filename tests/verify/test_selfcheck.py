@@ -141,6 +141,9 @@ SOUND = {
     ),
     "cancellation": lambda: (Model(lambda m, x: m.scores(x).softmax(-1).sum(-1) - 1), frames()),
     "zeros of a spectrum": lambda: (Model(lambda m, x: torch.fft.rfft(x, 4).imag), frames()),
+    "equal scores": lambda: (Model(lambda m, x: x.topk(3, 1).indices), torch.zeros(2, 30, 4)),
+    "equal ids": lambda: (Model(lambda m, ids: ids.argsort(1, True)), torch.arange(80).view(2, 40) % 3),
+    "equal medians": lambda: (Model(lambda m, x: x.round().median(1).indices), frames(2, 40)),
     "causal mask": lambda: (attending(), (frames(), nn.Transformer.generate_square_subsequent_mask(6))),
     "pinned object": lambda: (Model(lambda m, x, f: f(m.scores(x))), (frames(), torch.tanh)),
 }

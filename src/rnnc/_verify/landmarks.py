@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -94,6 +95,8 @@ class Landmarks:
                 if isinstance(op, ops.Elementwise) and op.function in _COMPARISONS:
                     for variable, fixed_side in (given, given[::-1]):
                         self._note(variable, fixed_side.constants, node.inputs[0].type.dtype.is_float)
+                    if _replaces_nan(graph, node):
+                        self._note(given[0], [math.nan], is_float=False)
                 facts[node.outputs[0]] = _passed_on(node, given)
         return [facts[value] for value in graph.outputs]
 
@@ -102,7 +105,9 @@ class Landmarks:
             self.thresholds.update(abs(x) / gain for x in constants for gain in (1, variable.gain))
         for origin, offset in variable.origins:
             if isinstance(origin, int):
-                self.values[self.program.inputs[origin].name].update(x - offset for x in constants)
+                self.values[self.program.inputs[origin].name].update(
+                    x - offset if offset else x for x in constants
+                )
             else:
                 self._positions[origin].update(int(x) - offset + 1 for x in constants if x < len(SEARCHED))
 
@@ -137,6 +142,13 @@ def _passed_on(node: Node, given: Sequence[_Facts]) -> _Facts:
             shift = amount if function == "add" else -amount
             return _Facts(frozenset((origin, offset + shift) for origin, offset in given[0].origins))
     return _Facts()
+
+
+def _replaces_nan(graph: Graph, comparison: Node) -> bool:
+    """As `where(x != x, 0, x)` does."""
+    x, other = comparison.inputs
+    users = graph.users[comparison.outputs[0]]
+    return x is other and any(user.op == ops.Elementwise("select") for user in users)
 
 
 def _few(array: Array) -> tuple[float, ...]:

@@ -173,7 +173,8 @@ class Sampler:
         if dtype.kind == "b":
             return np.array([False, True])
         if self.is_signal(index, sizes):
-            return np.array([*(x for x in own if abs(x) <= np.finfo(dtype).max ** 0.5), 0, 1], dtype)
+            return np.array([*(x for x in own if not abs(x) > np.finfo(dtype).max ** 0.5), 0, 1], dtype)
+        own = [x for x in own if not math.isnan(x)]
         limits = np.iinfo(np.int32 if dtype.kind == "f" else dtype)
         low, high, _ = bounds or (-len(SEARCHED), len(SEARCHED), False)
         low, high = max(low, limits.min), min(high, limits.max)

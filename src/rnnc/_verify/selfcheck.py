@@ -188,9 +188,17 @@ def _inputs(pair: Pair, options: Options) -> Iterator[Feeds]:
             yield {
                 name: generated[name]
                 if sampler.bounds(index, sizes) or (x.dtype.kind == "f" and x.ndim > 1 and x.min() == x.max())
-                else _resembling(x, sampler.types[name].shape, sizes, noise)
+                else _rescaled(_resembling(x, sampler.types[name].shape, sizes, noise), x, own, sizes)
                 for index, (name, x) in enumerate(example.items())
             }
+
+
+def _rescaled(y: Array, x: Array, old: Mapping[str, int], new: Mapping[str, int]) -> Array:
+    """If the example `x` looks like lengths along an axis, `y` follows that axis to its new size."""
+    if x.ndim != 1 or x.dtype.kind not in "iu" or x.min() < 1:
+        return y
+    axes = [name for name, size in old.items() if size == x.max()]
+    return np.ceil(y * (new[axes[-1]] / old[axes[-1]])).clip(1, new[axes[-1]]).astype(y.dtype) if axes else y
 
 
 def _is_large(program: Program) -> bool:

@@ -11,17 +11,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
-from torch.overrides import TorchFunctionMode
 
 from rnnc._errors import InputError
 from rnnc._importers.pytorch.modules import clone, unscripted, unwrapped
-from rnnc._importers.pytorch.trees import map_leaves
 from rnnc._ir import dims
 from rnnc._ir.binding import bind_sizes
 from rnnc._ir.program import Branch, Fixed, Program, Tree
 from rnnc._ir.types import Array
 from rnnc._runtime.nesting import nester
 from rnnc._verify.frameworks.base import Framework, Observation, SourceError, narrowest, running_source
+from rnnc._verify.frameworks.widening import Widening, to_double
 
 
 class Adapter(Framework):
@@ -39,7 +38,7 @@ class Adapter(Framework):
     @cached_property
     def _model(self) -> torch.nn.Module:
         def copied(x: torch.Tensor) -> torch.Tensor:
-            y = _copy(_double(x.detach()) if self._is_wide else x.detach())
+            y = _copy(to_double(x.detach()) if self._is_wide else x.detach())
             return torch.nn.Parameter(y, x.requires_grad) if isinstance(x, torch.nn.Parameter) else y
 
         with running_source():
@@ -206,26 +205,15 @@ class Adapter(Framework):
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        widening = _Widening() if self._is_wide else nullcontext()
+        widening = Widening() if self._is_wide else nullcontext()
         with running_source(), torch.no_grad(), torch.autocast(self._device.type, enabled=False), widening:
             yield
-
-
-class _Widening(TorchFunctionMode):
-    """Widens what `forward` makes itself, such as a state of zeros."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _double(func(*map_leaves(_double, args), **(kwargs or {})))
 
 
 def _copy(x: torch.Tensor) -> torch.Tensor:
     """NumPy puts a large array on huge pages, which makes the copy several times faster."""
     is_plain = type(x) is torch.Tensor and x.is_cpu and x.layout == torch.strided and x.dtype == torch.float32
     return torch.from_numpy(x.numpy(force=True).copy("K")) if is_plain and x.numel() >= 1 << 20 else x.clone()
-
-
-def _double(value: Any) -> Any:
-    return value.double() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
 
 
 def _items(value: Any) -> dict[Any, Any]:
