@@ -40,6 +40,26 @@ def test_a_default_may_be_left_out(kind):
     assert_close(engine(X, 1.0, mode="plain"), X[..., :2])
 
 
+def test_every_way_to_call_needs_the_argument():
+    class Flagged(torch.nn.GRU):
+        def forward(self, x, probabilities=False):
+            y = super().forward(x)[0]
+            return y.softmax(-1) if probabilities else y
+
+    model, flag = Flagged(4, 5, batch_first=True), {"probabilities": True}
+    engine, expected = rnnc.compile(model, (X, True)), model(X, True).detach()
+    for runner in (lambda: engine, lambda: engine.stream(2)):
+        for call in (lambda x: x(X), lambda x: x.run({"x": X})):
+            with pytest.raises(rnnc.InputError, match="'probabilities' is left out"):
+                call(runner())
+        assert_close(runner()(X, True), expected)
+        assert_close(runner().run({"x": X} | flag)["output"], expected)
+    assert rnnc.verify(model, engine).ok
+    with pytest.raises(rnnc.InputError, match=r"pin=\{'probabilities': True\}"):
+        engine.map(list(X))
+    assert_close(rnnc.compile(model, X, pin=flag).map(list(X))[1], expected[1])
+
+
 def test_an_argument_with_no_default():
     class Top(torch.nn.Module):
         def forward(self, x, count, pair):

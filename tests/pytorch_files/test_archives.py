@@ -157,7 +157,7 @@ def test_nested_arguments_and_tied_axes(saved):
     path = saved(model, *example, gain=2.5, dynamic={"ids": batch, "state": (batch, batch), "gain": None})
     engine = rnnc.compile(path)
     arguments = torch.tensor([8, 0]), (torch.randn(2, 5), torch.randn(2, 5))
-    agree(engine(*arguments), model(*arguments, gain=2.5))
+    agree(engine(*arguments, gain=2.5), model(*arguments, gain=2.5))
     with pytest.raises(rnnc.InputError, match=r"exported with 2\.5"):
         rnnc.compile(path, {"gain": 3.0})
 

@@ -53,7 +53,7 @@ class Signature:
         return values
 
     def from_names(self, inputs: Mapping[str, Any]) -> Sequence[Any]:
-        if type(inputs) is not dict or len(inputs) != len(self._port_names):
+        if type(inputs) is not dict or len(inputs) != len(self._port_names) or self._spelled_out:
             self._check_names(inputs)
         values = []
         for name in self._port_names:
@@ -77,6 +77,7 @@ class Signature:
         for name in self._port_names:
             if name not in inputs:
                 raise InputError(f"input {name!r} is missing; the inputs are {self._port_names}")
+        self._check_spelled_out(inputs)
 
     def _bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         names = list(self._parameters)

@@ -17,7 +17,7 @@ from rnnc._ir.program import Branch
 from rnnc._ir.types import BOOL, INT, Array
 from rnnc._runtime import forks, memory
 from rnnc._runtime.arrays import AsTorch, Converter
-from rnnc._runtime.nesting import Signature
+from rnnc._runtime.nesting import Signature, required_values
 from rnnc._streaming import AxisChoice
 
 if TYPE_CHECKING:
@@ -40,6 +40,11 @@ class Batcher:
         self, engine: "Engine", lengths: Any, mask: Any, time_axis: AxisChoice, batch_axis: AxisChoice
     ) -> None:
         program = self._program = engine._program
+        if required := required_values(program.arguments):
+            raise InputError(
+                f"sequences hold only tensors, and the model has no default of {required}; "
+                f"compile it with pin={required}"
+            )
         self._executable, self._nest, self._output_names = (
             engine._executable,
             engine._nest,

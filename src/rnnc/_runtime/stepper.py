@@ -207,4 +207,5 @@ def _only(tree: Tree, ports: Sequence[int], unwrap: bool) -> Tree | None:
         return None
     if unwrap and len(kept) == 1 < len(children) and tree.kind in ("tuple", "list"):
         return kept[0]
-    return Branch(tree.kind, kept, tuple(key for key, child in zip(tree.keys, children) if child is not None))
+    keys = tuple(key for key, child in zip(tree.keys, children) if child is not None)
+    return Branch(tree.kind, kept, keys, tree.required)

@@ -189,6 +189,7 @@ def _with_ports(program: Program, graph: Graph, guards: tuple[Guard, ...], names
         "dict",
         (*program.arguments.children, *range(first_input, len(graph.inputs))),
         (*program.arguments.keys, *(x.name for x in inputs)),
+        program.arguments.required,
     )
     return replace(
         program,
