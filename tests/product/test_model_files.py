@@ -143,6 +143,13 @@ def test_models_load_through_links(tmp_path, save, layout):
     assert rnnc._archive.to_bytes(found) == rnnc._archive.to_bytes(expected)
 
 
+@pytest.mark.parametrize("save", [save_onnx, save_tensorflow, save_pt2])
+def test_verify_reads_from_the_cache(tmp_path, save):
+    name, _ = save(tmp_path / "plain")
+    into_cache(tmp_path / "plain", snapshot := tmp_path / "snapshots/main", tmp_path / "blobs")
+    assert rnnc.verify(snapshot / name, rnnc.compile(snapshot / name)).ok
+
+
 @pytest.mark.parametrize("way", ["named blob", "link", "linked blob", "another repository"])
 def test_a_model_in_the_cache_reads_nothing_outside_it(tmp_path, way):
     save_onnx(tmp_path / "plain")

@@ -12,6 +12,7 @@ from rnnc._ir.binding import bind_sizes
 from rnnc._ir.program import Program
 from rnnc._ir.types import Array
 from rnnc._runtime.engine import Engine
+from rnnc._runtime.nesting import required_values
 from rnnc._runtime.stepper import stepper_for
 from rnnc._verify import errors
 from rnnc._verify.frameworks import Framework
@@ -67,9 +68,13 @@ class Pair:
 
         return self.replay(trial, run)
 
+    def spelled_out(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """With the compiled-in arguments that a call may not leave out."""
+        return {**required_values(self.engine._program.arguments), **feeds}
+
     def engine_results(self, feeds: Feeds) -> list[Array] | str:
         try:
-            return list(self.engine.run(feeds).values())
+            return list(self.engine.run(self.spelled_out(feeds)).values())
         except InputError as error:
             return f"the engine refused: {error}"
 
@@ -102,7 +107,11 @@ class Pair:
             values = signature.from_call(inputs, {})
         else:
             is_by_port = all(port.name in inputs for port in ports)
-            values = signature.from_names(inputs) if is_by_port else signature.from_call((), inputs)
+            values = (
+                signature.from_names(self.spelled_out(inputs))
+                if is_by_port
+                else signature.from_call((), inputs)
+            )
         arrays, _ = (self.engine._converter if stepper is None else stepper.converter).arrays(values)
         found = {
             port.name: _unrounded(x, array.astype(port.dtype))

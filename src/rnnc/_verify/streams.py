@@ -28,7 +28,9 @@ def run_wired(pair: Pair, sizes: dict[str, int]) -> Trial:
                 steps.append(sampler.feeds(sizes, tameness) | state)
                 expected.append(pair.framework.run(steps[-1]))
                 state = {taker: expected[-1][names.index(giver)] for taker, giver in fed.items()}
-                results = stream.run({name: x for name, x in steps[-1].items() if name not in fed})
+                results = stream.run(
+                    pair.spelled_out({name: x for name, x in steps[-1].items() if name not in fed})
+                )
                 held = stream.state
                 got.append([held[takers[name]] if name in takers else results[name] for name in names])
             stacks = [[np.stack(column) for column in zip(*side)] for side in (expected, got)]
@@ -63,7 +65,7 @@ def run_chunked(pair: Pair, whole: Trial) -> Trial | str:
         for name, type in types.items():
             cuts = [[dims.evaluate(size, {**sizes, time: n}) for n in (start, end)] for size in type.shape]
             chunk[name] = whole.feeds[name][(*(slice(a, b) if a != b else slice(None) for a, b in cuts), ...)]
-        results.append(list(stream.run(chunk).values()))
+        results.append(list(stream.run(pair.spelled_out(chunk)).values()))
         start = end
     got = [ys[-1] if axis is None else np.concatenate(ys, axis) for ys, axis in zip(zip(*results), axes)]
     return Trial(f"{whole.name}, in {len(results)} chunks", whole.feeds, whole.expected, got)

@@ -1,5 +1,6 @@
 """ONNX models, run by ONNX Runtime with its graph optimisations off."""
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ import numpy as np
 import onnx
 
 from rnnc._errors import InputError, UnsupportedError
+from rnnc._importers.onnx.external import load_data
+from rnnc._importers.onnx.model import parsed
 from rnnc._ir.program import Program
 from rnnc._ir.types import Array
 from rnnc._verify.frameworks.base import Framework, Observation, SourceError, narrowest, running_source
@@ -27,7 +30,7 @@ class Adapter(Framework):
         self._outputs = [port.name for port in program.outputs]
         try:
             with running_source():
-                self._model = onnx.load(model, "protobuf") if isinstance(model, Path) else model
+                self._model = _whole(model)
                 self._tensors = self._tensors_for(program)
                 self._session = self._open(self._tensors)
         except SourceError as error:
@@ -126,6 +129,13 @@ def _element_types(graph: onnx.GraphProto) -> set[int]:
     casts = (x.i for node in nodes if node.op_type == "Cast" for x in node.attribute if x.name == "to")
     inputs = (x.type.tensor_type.elem_type for x in graph.input)
     return {*casts, *inputs, *(x.data_type for x in graph.initializer)}
+
+
+def _whole(model: onnx.ModelProto | Path) -> onnx.ModelProto:
+    """With its external data, found as the importer finds it."""
+    proto = parsed(model) if isinstance(model, Path) else copy.deepcopy(model)
+    load_data(proto, model if isinstance(model, Path) else None)
+    return proto
 
 
 def _label(node: onnx.NodeProto) -> str:
