@@ -111,6 +111,18 @@ def test_near_ties(end):
     assert not rnnc.verify(build(1e-2), rnnc.compile(build(-1e-2), (frames(),)), (frames(3, 40),)).ok
 
 
+def test_the_sign_of_a_sum_that_cancels():
+    def function(m, x):
+        return (
+            torch.cat([x, x.flip(-1)], -1)
+            @ torch.cat([m.head.weight[:, :4], -m.head.weight[:, :4].flip(-1)], 1).T
+        ) >= 0
+
+    model = Model(function)
+    report = rnnc.verify(model, rnnc.compile(model, (frames(),)), (frames(3, 9),))
+    assert report.ok, report
+
+
 def test_an_engine_may_not_lose_digits_that_the_source_keeps(monkeypatch):
     """Float32 could be this far out, but PyTorch sums in double."""
 

@@ -69,14 +69,14 @@ class Rounder(Interpreter):
         match op:
             case ops.Contract(batch, depth):
                 pairs = list(zip(node.inputs, operands))
-                terms = np.sqrt(op.evaluate(self, *(self._once("square", *x, np.square) for x in pairs))[0])
+                (squares,) = op.evaluate(self, *(self._once("square", *x, np.square) for x in pairs))
                 if self._precision and any(map(_is_weight, node.inputs)):
                     summed = [tuple(range(-depth, 0)), tuple(range(batch, batch + depth))]
                     changes = (partial(self._narrowed, node, axes) for axes in summed)
                     (y,) = op.evaluate(self, *(self._once("narrow", *x, f) for x, f in zip(pairs, changes)))
-                return self._rounded(y, dtype, terms, _SUM)
+                return self._summed(y, dtype, squares)
             case ops.Reduce("add"):
-                return self._rounded(y, dtype, np.sqrt(op.evaluate(self, np.square(operands[0]))[0]), _SUM)
+                return self._summed(y, dtype, op.evaluate(self, np.square(operands[0]))[0])
             case ops.Take(0) if self._precision and _is_weight(node.inputs[0]) and operands[0].ndim == 2:
                 return self._narrowed(node, (-1,), y)
             case ops.Elementwise(function) if function in _CASTS:
@@ -105,8 +105,17 @@ class Rounder(Interpreter):
         peaks = np.abs(x).max(summed, keepdims=True, initial=0)
         return x + self._noise(np.broadcast_to(_NARROW_ERRORS["int8"] * peaks, x.shape))
 
+    def _summed(self, y: Array, dtype: DType, squares: Array) -> Array:
+        """Terms may cancel exactly in one order and not in another, unless they are short numbers too."""
+        return self._rounded(y, dtype, np.sqrt(squares), _SUM, squares != squares.astype(np.float32))
+
     def _rounded(
-        self, y: Array, dtype: DType, terms: Array | float = 0, times: int = 1, is_approximate: bool = False
+        self,
+        y: Array,
+        dtype: DType,
+        terms: Array | float = 0,
+        times: int = 1,
+        is_approximate: Array | bool = False,
     ) -> Array:
         """`terms` is the size of what was added up to give `y`, which may be far more than its own."""
         if not self._sign or not dtype.is_float:
@@ -118,8 +127,8 @@ class Rounder(Interpreter):
         # Half-precision kernels work in float32, and round once.
         error = max(_ERRORS[name], times * _ERRORS[dtype.value]) * np.maximum(size, terms, dtype=size.dtype)
         error += limits.smallest_subnormal if name == "float16" else limits.tiny
-        if not is_approximate:  # whole numbers and other short ones, such as positions, come out exact
-            error *= y != near.astype("float16" if "16" in name else "float32", copy=False)
+        # Whole numbers and other short ones, such as positions, come out exact.
+        error *= is_approximate | (y != near.astype("float16" if "16" in name else "float32", copy=False))
         y = y + self._noise(error)
         return np.where(size > limits.max, y * np.inf, y) if not size.max(initial=0) <= limits.max else y
 
