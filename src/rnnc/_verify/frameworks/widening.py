@@ -24,12 +24,15 @@ def _sort(input: torch.Tensor, dim: int = -1, descending: bool = False, stable: 
 
 
 def _topk(input: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    return type(input.topk(k, dim))([y.narrow(dim, 0, k) for y in _sort(input, dim, largest)])
+    values, indices = (y.narrow(dim, 0, k) for y in _sort(input, dim, largest))
+    return torch.return_types.topk((values, indices))
 
 
 def _kthvalue(input: torch.Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
-    found = [y.narrow(dim, k - 1, 1) for y in _sort(input, dim)]
-    return type(input.kthvalue(k, dim))([y if keepdim else y.squeeze(dim) for y in found])
+    values, indices = (
+        y.narrow(dim, k - 1, 1) if keepdim else y.select(dim, k - 1) for y in _sort(input, dim)
+    )
+    return torch.return_types.kthvalue((values, indices))
 
 
 def _median(input: torch.Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
