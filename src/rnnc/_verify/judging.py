@@ -94,14 +94,20 @@ class Judge:
         self._trials = [trial for trial in trials if trial.expected and trial.stepwise is None]
         self._has_fault = False
 
-    def agrees(self, trial: Trial, tolerance: float) -> bool:
-        """By this tolerance alone."""
+    def agrees(self, trial: Trial, tolerance: float, strays: float = 0) -> bool:
+        """By this tolerance alone. The share `strays` of a float output is held only to its magnitude."""
         assert not isinstance(trial.got, str)
-        return all(
-            _is_nearly_equal(got, expected)
-            or Comparison(got, expected, self._unit(trial, index, tolerance), tolerance).ok
-            for index, (got, expected) in enumerate(zip(trial.got, trial.expected))
-        )
+        for index, (got, expected) in enumerate(zip(trial.got, trial.expected)):
+            if _is_nearly_equal(got, expected):
+                continue
+            x = Comparison(got, expected, self._unit(trial, index, tolerance), tolerance)
+            if not x.ok and not (
+                x.unit.any()
+                and (x.apart > x.allowed).mean() <= strays
+                and x.difference <= tolerance * errors.magnitude(expected)
+            ):
+                return False
+        return True
 
     def settle(self, trial: Trial) -> list[Comparison]:
         """With each element also allowed what rounding does to it."""

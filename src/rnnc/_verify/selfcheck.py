@@ -34,6 +34,7 @@ from rnnc._verify.rounding import Rounder
 from rnnc._verify.samples import Feeds
 
 _TOLERANCE = 1e-3  # this looks for a wrong graph; `verify` looks closer
+_STRAYS = 0.05  # the share of elements that vary too little for narrow weights to keep to
 _SMALL = [(3, 5), (2, 1)]  # (rows, steps)
 _LONGER = 64
 _MOST_ELEMENTS = 1 << 22  # of the weights, or of any array in a run, beyond which runs are kept short
@@ -90,11 +91,14 @@ def _trials(pair: Pair, options: Options) -> list[Trial]:
 
 
 def _judge(pair: Pair, trials: list[Trial]) -> None:
-    judge, rough = Judge(pair, trials), max(_TOLERANCE, TOLERANCES[pair.engine.precision])
+    judge, precision = Judge(pair, trials), pair.engine._program.precision
     for number, trial in enumerate(trials):
         # Narrow weights blur small faults, so one short run of such an engine goes to the interpreter.
-        is_strict = number == min(1, len(trials) - 1) and not _is_large(pair.program)
-        if not judge.agrees(trial, _TOLERANCE if is_strict else rough):
+        if precision is None or (number == min(1, len(trials) - 1) and not _is_large(pair.program)):
+            agrees = judge.agrees(trial, _TOLERANCE)
+        else:
+            agrees = judge.agrees(trial, TOLERANCES[precision], _STRAYS)
+        if not agrees:
             _settle(pair, judge, trial)
 
 

@@ -38,7 +38,7 @@ class Adapter(Framework):
     @cached_property
     def _model(self) -> torch.nn.Module:
         def copied(x: torch.Tensor) -> torch.Tensor:
-            y = _copy(to_double(x.detach()) if self._is_wide else x.detach())
+            y = (to_double(x.detach()) if self._is_wide else x.detach()).clone()
             return torch.nn.Parameter(y, x.requires_grad) if isinstance(x, torch.nn.Parameter) else y
 
         with running_source():
@@ -208,12 +208,6 @@ class Adapter(Framework):
         widening = Widening() if self._is_wide else nullcontext()
         with running_source(), torch.no_grad(), torch.autocast(self._device.type, enabled=False), widening:
             yield
-
-
-def _copy(x: torch.Tensor) -> torch.Tensor:
-    """NumPy puts a large array on huge pages, which makes the copy several times faster."""
-    is_plain = type(x) is torch.Tensor and x.is_cpu and x.layout == torch.strided and x.dtype == torch.float32
-    return torch.from_numpy(x.numpy(force=True).copy("K")) if is_plain and x.numel() >= 1 << 20 else x.clone()
 
 
 def _items(value: Any) -> dict[Any, Any]:
