@@ -3,7 +3,7 @@
 import errno
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,8 @@ from rnnc._passes.rolling import roll
 from rnnc._runtime import forks
 from rnnc._runtime.engine import Engine
 from rnnc._verify.frameworks import is_live
-from rnnc._verify.selfcheck import check_capture, keeping_generators
+from rnnc._verify.generators import Generators
+from rnnc._verify.selfcheck import check_capture
 
 PRECISIONS: dict[str, Precision | None] = {"float32": None, "float16": "float16", "int8": "int8"}
 
@@ -66,10 +67,11 @@ def compile(
     narrow = _narrow_type(precision)
     if not isinstance(check, bool):
         raise InputError(f"check= takes True or False, not {check!r}")
-    with keeping_generators() if is_live(model) else nullcontext():
+    with Generators(is_live(model)) as generators:
         program = import_program(model, example, pin=pin, outputs=outputs, state=state, shapes=shapes)
         with _within_means():
-            engine = Engine(program if narrow is None else round_weights(program, narrow), threads)
+            with generators.watching():
+                engine = Engine(program if narrow is None else round_weights(program, narrow), threads)
             if check and is_live(model):
                 check_capture(model, checked_options(example, shapes, pin, outputs), program, engine)
     return engine

@@ -54,8 +54,8 @@ def convert_opaque(module, x, scale=1.0):
     return y, {"last": last}
 
 
-def compiled(model, *shape):
-    return rnnc.compile(model, (torch.from_numpy(normal(*shape)),))
+def compiled(model, *shape, check=True):
+    return rnnc.compile(model, (torch.from_numpy(normal(*shape)),), check=check)
 
 
 def test_a_module_class():
@@ -73,7 +73,7 @@ def test_a_module_class():
 def test_verify_finds_a_wrong_converter():
     model = randomised(Outer(Opaque()))
     rnnc.converter(Opaque)(lambda module, x, scale: convert_opaque(module, x))
-    report = rnnc.verify(model, compiled(model, 1, 3, 20))
+    report = rnnc.verify(model, compiled(model, 1, 3, 20, check=False))
     assert not report.ok
     assert "inner" in str(report)
 
@@ -136,7 +136,9 @@ def test_a_function(target, call):
 
 def test_a_converter_overrules_rnncs_own():
     rnnc.converter(torch.tanh)(lambda x: tensor.clip(x, -1, 1))
-    assert_all_close(compiled(Calling(torch.tanh), 2, 3)(normal(5, 4)), normal(5, 4).clip(-1, 1) + 1)
+    assert_all_close(
+        compiled(Calling(torch.tanh), 2, 3, check=False)(normal(5, 4)), normal(5, 4).clip(-1, 1) + 1
+    )
 
 
 SMOOTH = """

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from rnnc import UnsupportedError
 from rnnc._cli import main
 
 PAGE = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text()
@@ -44,10 +45,6 @@ def test_the_commands_show_what_the_page_describes(page, monkeypatch, capsys):
     assert re.search("vfmadd|fmla|mulps", shown["assembly"])
 
 
-def test_verify_reports_the_mistake_that_the_page_suggests(page, capsys):
-    converting, verifying = blocks("python")[1:3]
-    names = dict(page[1])
-    with pytest.raises(AssertionError):
-        exec(converting.replace(" - damping * z", "") + verifying, names)
-    assert not names["report"].ok
-    assert re.search(r"layer .Tagger., time step 1\b", capsys.readouterr().out)
+def test_compile_reports_the_mistake_that_the_page_suggests(page):
+    with pytest.raises(UnsupportedError, match=r"layer 'Tagger', from time step 1\b"):
+        exec(blocks("python")[1].replace(" - damping * z", ""), dict(page[1]))

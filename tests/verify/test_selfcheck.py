@@ -2,6 +2,7 @@
 
 import copy
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -71,8 +72,9 @@ def test_lower_precision_is_checked_by_its_unrounded_graph(precision):
     assert rnnc.compile(model, frames(), precision=precision).precision == precision
 
 
-def test_the_model_and_the_generators_stay_as_they_were(monkeypatch):
-    monkeypatch.setattr("threading.active_count", lambda: 1)  # other tests may have left threads behind
+def test_the_model_and_the_generators_stay_as_they_were():
+    idle = threading.Event()  # as a notebook's own threads are
+    threading.Thread(target=idle.wait, daemon=True).start()
 
     def function(m, x):
         random.random(), np.random.rand()
@@ -98,12 +100,27 @@ def test_the_model_and_the_generators_stay_as_they_were(monkeypatch):
     weights = copy.deepcopy(model.state_dict())
     before = random.getstate(), np.random.get_state()[1:3], torch.get_rng_state()
     rnnc.compile(model, frames())
+    idle.set()
     assert random.getstate() == before[0]
     np.testing.assert_equal(np.random.get_state()[1:3], before[1])
     assert torch.equal(torch.get_rng_state(), before[2])
     assert all(torch.equal(x, weights[name]) for name, x in model.state_dict().items())
     assert (model.inner.calls, hasattr(model.inner, "last")) == (0, False)
     assert (model.training, model.gru.training, model.head.training) == (False, True, False)
+
+
+def test_a_thread_that_draws_meanwhile_gets_no_number_twice():
+    model, x, drawn, done = Model(lambda m, x: m.head(m.gru(x)[0])), frames(), [], threading.Event()
+
+    def draw():
+        while not done.wait(0.001):
+            drawn.append(random.random())
+
+    (thread := threading.Thread(target=draw)).start()
+    rnnc.compile(model, x)
+    done.set()
+    thread.join()
+    assert random.random() not in drawn
 
 
 def refusing(x):

@@ -24,7 +24,9 @@ def fourier_basis(length: int, parts: int, onesided: int, inverse: int = 0) -> A
     elif onesided:
         waves = waves[:, half]
     waves = np.stack([waves, 1j * waves][:parts], 1)
-    return np.stack([waves.real] if onesided and inverse else [waves.real, waves.imag], -1)
+    basis = np.stack([waves.real] if onesided and inverse else [waves.real, waves.imag], -1)
+    # With the 1e-16 that sin(pi) leaves, a real bin's angle would come out as -pi half of the time.
+    return np.where(np.abs(basis) < 1e-12 * np.abs(basis).max(), 0.0, basis)
 
 
 def transformed(frames: Tensor, basis: Tensor | Array) -> Tensor:

@@ -4,12 +4,10 @@ The engine stands in for the graph, since it is far faster than the interpreter.
 from the model is the graph itself run, in float64 and with its weights unrounded.
 """
 
-import random
-import sys
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -225,15 +223,3 @@ def _resembling(x: Array, shape: dims.Shape, sizes: Mapping[str, int], noise: np
     if y.dtype.kind == "f" and (y != np.round(y)).any():  # stretched frames would be equal
         y *= noise.uniform(0.5, 1, y.shape).astype(y.dtype)
     return y
-
-
-@contextmanager
-def keeping_generators() -> Iterator[None]:
-    """Winds the random generators back, unless another thread would then draw the same numbers again."""
-    with ExitStack() as restore:
-        if threading.active_count() == 1:
-            restore.callback(random.setstate, random.getstate())
-            restore.callback(np.random.set_state, np.random.get_state())
-            if (torch := sys.modules.get("torch")) is not None:
-                restore.callback(torch.set_rng_state, torch.get_rng_state())
-        yield
