@@ -89,6 +89,31 @@ def test_version_1_still_resumes(tmp_path):
     assert (model.optimizer.learning_rate, model.out.bias.trainable) == (0.03, False)
 
 
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
+def test_a_version_1_checkpoint_of_a_pt2_model_goes_on_as_it_did():
+    """Never regenerated. It holds constants by layer and number, and a buffer that was trained among them."""
+
+    class Tagger(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gru, self.head = torch.nn.GRU(3, 4, batch_first=True), torch.nn.Linear(4, 2)
+            self.register_buffer("mean", torch.randn(3))
+
+        def forward(self, x):
+            return self.head(self.gru(x - self.mean)[0])
+
+    x, path = np.ones((2, 5, 3), "f4"), FIXTURE.with_name("version-1-pt2.safetensors")
+    source = torch.export.export(Tagger().eval(), (torch.from_numpy(x),))
+    weights, model = nn.Imported(source), nn.Imported(source)
+    weights.load(path)
+    model.compile([x], loss=nn.mean_squared_error, optimizer=nn.Adam(0.5))
+    model.load_checkpoint(path)
+    for each in (weights, model):
+        assert each(x)[0, 4] == pytest.approx([-0.37429276, -0.40851712], abs=1e-5)
+    model.train_one_batch(x, x[..., :2])
+    assert model(x)[0, 4] == pytest.approx([0.3329063, -0.11742374], abs=1e-5)
+
+
 def test_a_new_file_is_laid_out_as_version_1_and_its_page_say(tmp_path):
     def layout(path):
         with safetensors.safe_open(path, "numpy") as file:

@@ -82,6 +82,7 @@ def read(path: str | os.PathLike[str]) -> Checkpoint:
 
 def restore(model: "Model", checkpoint: Checkpoint, path: str | os.PathLike[str]) -> None:
     """All of it, or if a part does not fit, none."""
+    model._migrate_all(checkpoint.parameters)
     held = model.parameters()
     before = {item: dict(vars(item)) for item in held.values()}
     try:
@@ -103,6 +104,7 @@ def restore(model: "Model", checkpoint: Checkpoint, path: str | os.PathLike[str]
 
 def set_weights(model: "Model", checkpoint: Checkpoint, partial: bool = False) -> None:
     """A layer that has never been used has no weights to save, and needs none."""
+    model._migrate_all(checkpoint.parameters)
     held = model.parameters()
     saved = {id(held[name]) for name in checkpoint.parameters if name in held}
     missing = [name for name, item in held.items() if id(item) not in saved and item._array is not None]

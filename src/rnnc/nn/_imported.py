@@ -2,8 +2,10 @@
 
 import inspect
 import keyword
-from collections.abc import Hashable, Mapping, Sequence
+import os
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 from rnnc._ir.graph import Node
 from rnnc._ir.program import Program
+from rnnc._ir.types import Array
 from rnnc._passes.rewriting import Rewriter
 from rnnc._runtime.engine import Engine
 from rnnc._runtime.nesting import Signature, nester
@@ -70,7 +73,14 @@ class Imported(Model):
             program = replace(model._program, precision=None)
         if not tuning.marks_weights:
             program = replace(program, graph=with_named_weights(program.graph))
-        self._source = _Source(program, tuning.train_mode)
+        self._take(program, tuning.train_mode, model)
+        if tuning.marks_weights and (
+            isinstance(model, str | os.PathLike) or hasattr(model, "graph_signature")
+        ):
+            self._source.plain_import = partial(import_program, model, **options)
+
+    def _take(self, program: Program, train_mode: str | None, model: Any) -> None:
+        self._source = _Source(program, train_mode)
         for weight in found_weights(program.graph, model):
             if weight.array.dtype == np.float64:
                 if weight.is_trainable:
@@ -91,6 +101,18 @@ class Imported(Model):
         kwargs = {self._source.keywords.get(key, key): value for key, value in kwargs.items()}
         inputs = Signature(program.arguments, program.inputs, program.pins or ()).from_call(args, kwargs)
         return nester(program.results)(self._replayed([copied(x) for x in inputs]))
+
+    def _migrate(self, stored: Mapping[str, Array], prefix: str) -> None:
+        """Files from the first release hold a `.pt2` model's constants, buffers too, by layer and number."""
+        own = [name for name, item in vars(self).items() if isinstance(item, Parameter)]
+        if self._source.plain_import is None or any(prefix + name in stored for name in own):
+            return
+        program = self._source.plain_import()
+        program = replace(program, graph=with_named_weights(program.graph))
+        if all(prefix + weight.names[0] in stored for weight in found_weights(program.graph, None)):
+            for name in own:
+                del vars(self)[name]
+            self._take(program, None, None)
 
     def _takes_doubles(self) -> bool:
         return any(x.dtype == t.DOUBLE for x in self._source.program.graph.input_types)
@@ -148,6 +170,7 @@ class _Source:
     def __init__(self, program: Program, train_mode: str | None) -> None:
         self.program, self.train_mode = program, train_mode
         self.names: dict[Hashable, str] = {}  # of the attribute that holds each weight, by its origin
+        self.plain_import: Callable[[], Program] | None = None  # for `_migrate`
         self.keywords: dict[str, str] = {}  # the source's name for each argument, by one that Python allows
         for key in map(str, program.arguments.keys):
             name = key if key.isidentifier() and not keyword.iskeyword(key) else identifier(key)

@@ -22,6 +22,7 @@ from rnnc.nn._parameter import Parameter, Statistic
 from rnnc.nn._programs import Method, program_for_options
 from rnnc.nn._scope import Layer, inside, members
 from rnnc.nn._snapshot import ENGINES, STEPS
+from rnnc.nn._state import by_first_path
 from rnnc.tensor._trees import flatten
 
 
@@ -157,6 +158,7 @@ class Model(Layer):
                 values = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (no dict)
         except (OSError, SafetensorError, TypeError, AttributeError) as error:  # the last two: unknown types
             raise FormatError(f"cannot read parameters from {path}: {error}; pass a file from save") from None
+        self._migrate_all(values)
         return self.set_parameters(values, partial=partial)
 
     def save_checkpoint(self, path: str | os.PathLike[str], notes: Any = None) -> None:
@@ -188,6 +190,14 @@ class Model(Layer):
     def __repr__(self) -> str:
         lines = [f"  {name}: {list(item.shape)}\n" for name, item in self.parameters().items()]
         return f"{type(self).__name__}(\n{''.join(lines)})" if lines else f"{type(self).__name__}()"
+
+    def _migrate_all(self, stored: Mapping[str, Array]) -> None:
+        """Lets each model within this one take the form that an older file of parameters was saved from."""
+        for path, model in by_first_path(self, Model).items():
+            model._migrate(stored, path and f"{path}.")
+
+    def _migrate(self, stored: Mapping[str, Array], prefix: str) -> None:
+        pass
 
     def _program(self, options: Options) -> Program:
         return program_for_options(self._method(), options)
