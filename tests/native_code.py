@@ -9,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from rnnc._backends.cpu import llvm, maths, pool, targets, vectors
-from rnnc._backends.cpu.loader import Library
+from rnnc._backends.cpu import pool, targets
+from rnnc._backends.cpu.codegen import llvm, maths, vectors
+from rnnc._backends.cpu.codegen.loader import Library
 
 POINTER, INTEGER = ctypes.c_void_p, ctypes.c_int64
 

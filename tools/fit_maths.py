@@ -1,6 +1,6 @@
 """Fit the coefficients of the vector maths functions.
 
-    python tools/fit_maths.py > src/rnnc/_backends/cpu/coefficients.py
+    python tools/fit_maths.py > src/rnnc/_backends/cpu/codegen/coefficients.py
 
 Each fit is a near-minimax one: weighted least squares on Chebyshev points, where every round moves weight to
 the points with the largest error (Lawson's iteration).

@@ -9,6 +9,7 @@ from typing import Any
 
 from rnnc import _archive
 from rnnc._errors import InputError, UnsupportedError
+from rnnc._host import fork_safety
 from rnnc._importers.dispatch import import_any
 from rnnc._importers.options import by_name, checked_options, is_count
 from rnnc._importers.signature import as_array
@@ -18,7 +19,6 @@ from rnnc._ir.state import check_state
 from rnnc._ir.types import DType
 from rnnc._passes.precision import Precision, round_weights
 from rnnc._passes.rolling import roll
-from rnnc._runtime import forks
 from rnnc._runtime.engine import Engine
 from rnnc._verify.frameworks import is_live
 from rnnc._verify.generators import Generators
@@ -126,7 +126,7 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Engine:
 @contextmanager
 def _within_means() -> Iterator[None]:
     try:
-        with forks.delayed():
+        with fork_safety.delayed():
             yield
     except RecursionError as error:
         raise UnsupportedError(

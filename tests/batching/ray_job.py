@@ -14,7 +14,7 @@ from ray._private.node import Node
 
 import rnnc
 import rnnc.ray
-from rnnc._runtime import executable
+from rnnc._backends.cpu import executable
 
 FOLDER, EXAMPLE = map(Path, sys.argv[1:])
 

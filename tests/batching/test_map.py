@@ -10,10 +10,10 @@ from helpers import assert_close, program_of, tensor_type
 
 import rnnc
 from rnnc import _trace as t
+from rnnc._host import memory
 from rnnc._ir.program import Port
 from rnnc._library.recurrent import length_mask, rnn
 from rnnc._reference import interpret
-from rnnc._runtime import memory
 
 RANDOM = np.random.default_rng(0)
 TABLE, WEIGHT, RECURRENT = (RANDOM.standard_normal(shape, "f4") for shape in [(7, 3), (3, 4), (4, 4)])

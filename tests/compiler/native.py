@@ -6,10 +6,10 @@ import mmap
 import numpy as np
 from helpers import assert_close, program_of
 
+from rnnc._backends.cpu.executable import Executable
 from rnnc._ir import dims
 from rnnc._ir.types import BOOL, INT
 from rnnc._reference import interpret
-from rnnc._runtime.executable import Executable
 
 
 def weights(*shape, seed=0):

@@ -11,9 +11,9 @@ from torch.nn import functional as F
 import rnnc
 from rnnc import _ops as ops
 from rnnc import _trace as t
+from rnnc._backends.cpu.denormals import needs_denormals
+from rnnc._backends.cpu.passes.pipeline import optimise
 from rnnc._library import activations, norms, recurrent
-from rnnc._loops.denormals import needs_denormals
-from rnnc._passes.pipeline import optimise
 
 
 class Model(nn.Module):

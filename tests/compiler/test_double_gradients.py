@@ -7,9 +7,9 @@ from helpers import assert_close, program_of, tensor_type
 from nn.support import gradients
 
 from rnnc import _trace as t
+from rnnc._backends.cpu.executable import Executable
 from rnnc._ir.types import DType
 from rnnc._library import indexing
-from rnnc._runtime.executable import Executable
 
 
 def recurrence(x, w):

@@ -9,8 +9,8 @@ from helpers import program_of, tensor_type
 
 from rnnc import _trace as t
 from rnnc._backends.cpu import targets
+from rnnc._backends.cpu.executable import Executable
 from rnnc._library import activations, convolution, indexing, recurrent
-from rnnc._runtime.executable import Executable
 from rnnc._trace.tensor import apply
 
 TARGETS = list(dict.fromkeys([targets.runnable_names()[0], targets.runnable_names()[-1]]))

@@ -6,10 +6,10 @@ from helpers import program_of, tensor_type
 from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._backends.cpu import targets
+from rnnc._backends.cpu.executable import Executable
 from rnnc._ir.types import BOOL, DOUBLE, FLOAT, INT
 from rnnc._library import activations, convolution, norms, pooling
-from rnnc._loops.schedule import RULES
-from rnnc._runtime.executable import Executable
+from rnnc._schedule.scheduler import RULES
 from rnnc._trace.tensor import apply
 
 HOST = targets.host()

@@ -8,16 +8,16 @@ from helpers import assert_close, program_of, tensor_type
 
 from rnnc import _ops as ops
 from rnnc import _trace as t
-from rnnc._backends.cpu import targets
+from rnnc._backends.cpu import lowering, targets
+from rnnc._backends.cpu.executable import Executable
+from rnnc._backends.cpu.loops import ir
+from rnnc._backends.cpu.lowering import lower
+from rnnc._backends.cpu.passes.pipeline import optimise
 from rnnc._ir import dims
 from rnnc._ir.program import Program
 from rnnc._library import convolution, norms, recurrent
-from rnnc._loops import ir, lowering
-from rnnc._loops.lowering import lower
-from rnnc._loops.steps import Define, Kernel, Product, Repeat, walk
-from rnnc._passes.pipeline import optimise
 from rnnc._reference import interpret
-from rnnc._runtime.executable import Executable
+from rnnc._schedule.steps import Define, Kernel, Product, Repeat, walk
 
 SIZES = {"T": 9, "B": 3, "H": 7, "W": 10}
 SEQUENCE = tensor_type("T", "B", 20)

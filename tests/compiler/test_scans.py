@@ -5,9 +5,9 @@ from helpers import assert_close, program_of, tensor_type
 
 from rnnc import InputError
 from rnnc import _trace as t
+from rnnc._backends.cpu.executable import Executable
 from rnnc._library import norms, recurrent
 from rnnc._reference import interpret
-from rnnc._runtime.executable import Executable
 
 SIZES = [{"T": 1, "B": 1}, {"T": 5, "B": 2}, {"T": 37, "B": 7}, {"T": 9, "B": 31}]
 both_thread_counts = pytest.mark.parametrize("threads", [1, 3])

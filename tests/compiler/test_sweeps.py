@@ -7,10 +7,10 @@ from helpers import program_of, tensor_type
 
 from rnnc import _trace as t
 from rnnc._backends.cpu import targets
+from rnnc._backends.cpu.executable import Executable
+from rnnc._backends.cpu.machine import Machine
+from rnnc._backends.cpu.scheduling import scans
 from rnnc._library import recurrent
-from rnnc._loops import scans
-from rnnc._loops.machine import Machine
-from rnnc._runtime.executable import Executable
 
 SIZES = [{"T": T, "B": B} for T, B in [(3, 1), (4, 1), (53, 1), (6, 2), (19, 3), (7, 4), (5, 7)]]
 BLOCK = 16

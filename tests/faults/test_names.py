@@ -16,7 +16,7 @@ import rnnc
 from rnnc import _archive
 from rnnc._api import import_program
 from rnnc._backends.cpu import targets
-from rnnc._runtime.image import llvm_text, lowered
+from rnnc._backends.cpu.image import llvm_text, lowered
 
 MARK = "Zq"  # in every name, to show where a name has gone
 NAMES = [

@@ -13,7 +13,7 @@ from load.support import frames, recurrent_program, run_script, square_engine
 import rnnc
 from rnnc import _trace as t
 from rnnc._backends.cpu import targets
-from rnnc._runtime import memory
+from rnnc._host import memory
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 MIB = 1 << 20
@@ -111,7 +111,7 @@ def test_a_large_workspace_is_kept_only_while_such_calls_keep_coming(traced):
 
 
 def test_changing_shapes_leave_a_bounded_trace(monkeypatch):
-    monkeypatch.setattr("rnnc._runtime.executable._REMEMBERED_SHAPES", 16)
+    monkeypatch.setattr("rnnc._backends.cpu.executable._REMEMBERED_SHAPES", 16)
     engine, x = rnnc.Engine(recurrent_program(), 1), frames(40, 40)
 
     def blocks_after(rows):

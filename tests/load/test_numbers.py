@@ -14,8 +14,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import rnnc
 from rnnc import _trace as t
+from rnnc._backends.cpu.passes.pipeline import optimise
 from rnnc._ops import Contract
-from rnnc._passes.pipeline import optimise
 
 
 class Reader(nn.Module):

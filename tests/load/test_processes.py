@@ -87,15 +87,15 @@ def test_children_forked_while_threads_call_stream_and_compile():
 
 def test_a_fork_waits_for_a_compilation_in_another_thread():
     script = """
-        from rnnc._runtime import forks
+        from rnnc._host import fork_safety
         begun, events = threading.Event(), []
 
         def compile_slowly():
-            with forks.delayed():
+            with fork_safety.delayed():
                 begun.set()
-                while not forks._forking:
+                while not fork_safety._forking:
                     time.sleep(0.001)
-                with forks.delayed():
+                with fork_safety.delayed():
                     events.append("compiled")
 
         threading.Thread(target=compile_slowly).start()
@@ -109,13 +109,13 @@ def test_a_fork_waits_for_a_compilation_in_another_thread():
 
 def test_a_child_forked_while_another_thread_traces_can_compile():
     script = """
-        from rnnc._runtime import forks
+        from rnnc._host import fork_safety
         begun, x = threading.Event(), np.ones(2, "f4")
 
         class Slow(rnnc.nn.Model):
             def forward(self, x):
                 begun.set()
-                while threading.current_thread() is not threading.main_thread() and not forks._forking:
+                while threading.current_thread() is not threading.main_thread() and not fork_safety._forking:
                     time.sleep(0.001)
                 return x + 1
 
@@ -236,7 +236,7 @@ def test_the_interpreter_exits_with_calls_and_compilations_in_flight():
         for work in [lambda: engine(x), lambda: stream(x), lambda: rnnc.Engine(recurrent_program(96), 2)]:
             threading.Thread(target=repeat, args=(work,), daemon=True).start()
         begun.wait()
-        while "unlocked" in repr(rnnc._backends.cpu.llvm._lock):  # until a thread is inside LLVM
+        while "unlocked" in repr(rnnc._backends.cpu.codegen.llvm._lock):  # until a thread is inside LLVM
             time.sleep(0.001)
         print("leaving")
     """

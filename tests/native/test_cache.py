@@ -5,7 +5,9 @@ from dataclasses import replace
 import pytest
 from native_code import run_python
 
-from rnnc._backends.cpu import cache, llvm, targets
+from rnnc._backends.cpu import targets
+from rnnc._backends.cpu.codegen import llvm
+from rnnc._host import cache
 
 TEXT = "define i64 @answer() { ret i64 42 }"
 
@@ -144,7 +146,7 @@ def test_a_failed_write_leaves_nothing_behind(folder):
 def test_racing_processes_see_whole_entries(folder, evicting):
     script = f"""
         import sys
-        from rnnc._backends.cpu import cache
+        from rnnc._host import cache
 
         cache.MAX_ENTRIES = {2 if evicting else 4}
         for turn in range(300):

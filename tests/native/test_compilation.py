@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 from native_code import INTEGER, load, map_kernel, run_python
 
-from rnnc._backends.cpu import llvm, targets
+from rnnc._backends.cpu import targets
+from rnnc._backends.cpu.codegen import llvm
 from rnnc._errors import UnsupportedError
 
 

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from native_code import POINTER, load
 
-from rnnc._backends.cpu import flags, llvm, targets
+from rnnc._backends.cpu import targets
+from rnnc._backends.cpu.codegen import flags, llvm
 
 # A denormal result, a denormal operand, and a product whose nearest float lies above it.
 LEFT = np.float32([1e-30, 1e-40, 0.1, 0])

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from native_code import INTEGER, POINTER, load, map_kernel
 
-from rnnc._backends.cpu import llvm, targets
+from rnnc._backends.cpu import targets
+from rnnc._backends.cpu.codegen import llvm
 
 SMALLEST_NORMAL = 2.0**-126
 

@@ -11,7 +11,8 @@ import emulation
 import pytest
 from native_code import COUNTING, Caller, run_python
 
-from rnnc._backends.cpu import llvm, pool, pool_code, targets
+from rnnc._backends.cpu import pool, pool_code, targets
+from rnnc._backends.cpu.codegen import llvm
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc or CPU affinity")
 

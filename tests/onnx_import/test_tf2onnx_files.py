@@ -7,10 +7,10 @@ import pytest
 from onnx_models import assert_agrees, model_of, normal
 
 import rnnc
+from rnnc._backends.cpu.passes.pipeline import optimise
 from rnnc._importers.onnx import import_model
 from rnnc._importers.options import Options
 from rnnc._ops import Scan, Take
-from rnnc._passes.pipeline import optimise
 
 FILES = Path(__file__).with_name("tf2onnx_files")
 SIZES = [(1, 1), (3, 1), (1, 6), (4, 9)]

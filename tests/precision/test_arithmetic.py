@@ -8,11 +8,12 @@ from compiler.test_kernels import TARGETS
 from helpers import assert_close, program_of, tensor_type
 from precision.networks import noise
 
-from rnnc._backends.cpu import llvm, targets
+from rnnc._backends.cpu import targets
+from rnnc._backends.cpu.codegen import llvm
+from rnnc._backends.cpu.executable import Executable
+from rnnc._backends.cpu.image import llvm_text, lowered
 from rnnc._ir.rounding import channel_codes
 from rnnc._passes.precision import round_weights
-from rnnc._runtime.executable import Executable
-from rnnc._runtime.image import llvm_text, lowered
 
 ROWS = [*range(1, 15), 25, 193]
 WITH_VNNI = [targets.named(name) for name in targets.runnable_names() if name.endswith("vnni")]

@@ -17,9 +17,9 @@ from rnnc import _trace as t
 from rnnc._api import import_program
 from rnnc._archive.decoding import decode
 from rnnc._archive.schema import InconsistentError
+from rnnc._backends.cpu.passes.pipeline import optimise
 from rnnc._library import norms
 from rnnc._ops import Contract
-from rnnc._passes.pipeline import optimise
 from rnnc._passes.precision import round_weights
 from rnnc._reference import interpret
 

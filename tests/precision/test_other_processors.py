@@ -10,13 +10,12 @@ from precision.networks import NETWORKS, case, noise
 from precision.test_arithmetic import ROWS, assert_right, product, uneven
 
 from rnnc import _trace as t
-from rnnc._backends.cpu import targets
+from rnnc._backends.cpu import bridge, targets
+from rnnc._backends.cpu.executable import Executable
+from rnnc._backends.cpu.image import build_image
 from rnnc._ir import dims
 from rnnc._ir.binding import bind_sizes
 from rnnc._reference import interpret
-from rnnc._runtime import bridge
-from rnnc._runtime.executable import Executable
-from rnnc._runtime.image import build_image
 
 TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "int8": 3e-2}
 

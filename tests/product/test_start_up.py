@@ -9,9 +9,8 @@ from helpers import assert_close, program_of, tensor_type
 import rnnc
 from rnnc import _archive
 from rnnc import _trace as t
-from rnnc._backends.cpu import targets
-from rnnc._runtime import image
-from rnnc._runtime.executable import Executable
+from rnnc._backends.cpu import image, targets
+from rnnc._backends.cpu.executable import Executable
 
 X = np.arange(12, dtype=np.float32).reshape(4, 3)
 

@@ -6,13 +6,13 @@ from helpers import assert_close, program_of, tensor_type
 
 import rnnc
 from rnnc import _trace as t
+from rnnc._backends.cpu.executable import Executable
 from rnnc._library import activations, indexing, norms
 from rnnc._library.convolution import conv, conv_transpose
 from rnnc._library.pooling import pool
 from rnnc._library.recurrent import gru, length_mask, lstm
 from rnnc._library.resize import resize
 from rnnc._reference import interpret
-from rnnc._runtime.executable import Executable
 from rnnc._runtime.stepper import Stepper
 from rnnc._streaming import streamed
 

@@ -7,7 +7,7 @@ from tensorflow_import.graphs import Graph, cells, floats, ints, scans, tf, tf1
 
 import rnnc
 from rnnc import _ops as ops
-from rnnc._passes.pipeline import optimise
+from rnnc._backends.cpu.passes.pipeline import optimise
 from rnnc._reference import interpret
 
 SEQUENCES = {"x": [None, None, 4], "lengths": (tf.int32, [None])}

@@ -9,10 +9,10 @@ from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._autodiff import Differentiator, stop_gradient
 from rnnc._autodiff.tape import BODY_RULES, RULES
+from rnnc._backends.cpu.executable import Executable
 from rnnc._ir import dims
 from rnnc._library import activations, convolution, indexing, norms, pooling, recurrent
 from rnnc._reference import Interpreter, interpret
-from rnnc._runtime.executable import Executable
 from rnnc._trace.tensor import apply
 
 SIZES = [{"n": 7, "b": 3}, {"n": 4, "b": 1}]

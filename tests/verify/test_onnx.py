@@ -9,8 +9,8 @@ import pytest
 from onnx import numpy_helper
 
 import rnnc
+from rnnc._backends.cpu.executable import Executable
 from rnnc._cli import main
-from rnnc._runtime.executable import Executable
 
 TEXT = """
 <ir_version: 8, opset_import: ["": 14]>

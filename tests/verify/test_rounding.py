@@ -9,7 +9,7 @@ from torch import nn
 from verify.planted import Model, frames
 
 import rnnc
-from rnnc._runtime.executable import Executable
+from rnnc._backends.cpu.executable import Executable
 
 
 def casting(m, x):

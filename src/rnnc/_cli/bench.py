@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from rnnc._backends.cpu.profiling import LayerCost, layer_costs, peak_rate
 from rnnc._cli import files, peers, sources
 from rnnc._cli.peers import PEERS, Call
 from rnnc._cli.terminal import duration, progress, say, table
@@ -22,7 +23,6 @@ from rnnc._ir.program import Program
 from rnnc._ir.types import Array
 from rnnc._runtime.engine import Engine
 from rnnc._runtime.nesting import required_values
-from rnnc._runtime.profiling import LayerCost, layer_costs, peak_rate
 from rnnc._verify.drift import TOLERANCES
 
 _DEFAULT_LENGTH = 100

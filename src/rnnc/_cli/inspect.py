@@ -8,17 +8,18 @@ from typing import Annotated
 
 import typer
 
-from rnnc._backends.cpu import llvm, targets
+from rnnc._backends.cpu import targets
+from rnnc._backends.cpu.codegen import llvm
+from rnnc._backends.cpu.image import llvm_text, lowered
+from rnnc._backends.cpu.loops.printing import loop_lines
+from rnnc._backends.cpu.passes.pipeline import optimise
 from rnnc._cli import sources
 from rnnc._cli.terminal import amount, say, table
 from rnnc._ir.graph import Graph, Node, Value
 from rnnc._ir.printing import graph_lines
 from rnnc._ir.program import Program
 from rnnc._ir.types import Array, stored_elements
-from rnnc._loops.printing import loop_lines
 from rnnc._ops import Broadcast, Composite, Constant, Contract, Elementwise, Reduce, Scan, Take
-from rnnc._passes.pipeline import optimise
-from rnnc._runtime.image import llvm_text, lowered
 from rnnc._runtime.specs import specs
 
 

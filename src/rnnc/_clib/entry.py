@@ -10,16 +10,16 @@ from collections.abc import Iterator
 from functools import cache, reduce
 from itertools import accumulate
 
+from rnnc._backends.cpu.loops import ir
+from rnnc._backends.cpu.loops.ir import Address, Code
+from rnnc._backends.cpu.loops.report import HEADER_WORDS
+from rnnc._backends.cpu.lowering import Module
 from rnnc._clib.interface import Interface, Status
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Expr
 from rnnc._ir.graph import Guard
 from rnnc._ir.types import BOOL, FLOAT, INT
-from rnnc._loops import ir
-from rnnc._loops.ir import Address, Code
-from rnnc._loops.lowering import Module
-from rnnc._loops.memory import ALIGNMENT, aligned
-from rnnc._loops.report import HEADER_WORDS
+from rnnc._schedule.memory import ALIGNMENT, aligned
 
 FIXED_POINTERS = ["status", "sizes", "layout", "state", "weights", "workspace", ir.TEAM]
 _ROOM = dims.from_atom(dims.Symbol("$room", -1))  # the caller's bytes of workspace; -1 asks for the layout

@@ -11,8 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from rnnc._archive.atomic import replacing
-from rnnc._backends.cpu import llvm, targets
-from rnnc._backends.cpu.emit import emit_module
+from rnnc._backends.cpu import targets
+from rnnc._backends.cpu.codegen import llvm
+from rnnc._backends.cpu.codegen.emit import emit_module
+from rnnc._backends.cpu.image import lowered
 from rnnc._backends.cpu.targets import Target
 from rnnc._clib.entry import entry_function
 from rnnc._clib.example import example
@@ -21,7 +23,6 @@ from rnnc._clib.interface import describe
 from rnnc._clib.symbols import definitions
 from rnnc._errors import FormatError, InputError, UnsupportedError
 from rnnc._ir.program import Program
-from rnnc._runtime.image import lowered
 from rnnc._streaming import AxisChoice, streamed
 
 _MOST_THREADS = 256

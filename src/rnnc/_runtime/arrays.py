@@ -9,10 +9,10 @@ import numpy as np
 from numpy import ndarray  # a lookup in NumPy's module is slow enough to show in a call's overhead
 
 from rnnc._errors import InputError
+from rnnc._host import memory
 from rnnc._importers.options import is_count
 from rnnc._ir.program import Port
 from rnnc._ir.types import BOOL, INT, Array, DType
-from rnnc._runtime import memory
 from rnnc._runtime.autograd import refusing_backward
 
 _READABLE = 0x101  # NumPy's flags for C-contiguous and aligned

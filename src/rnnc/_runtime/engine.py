@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from rnnc import _archive
+from rnnc._backends.cpu.executable import Executable
 from rnnc._errors import InputError
+from rnnc._host import fork_safety
 from rnnc._ir.program import Program
-from rnnc._runtime import forks
 from rnnc._runtime.arrays import Converter, count_of
-from rnnc._runtime.executable import Executable
 from rnnc._runtime.nesting import Signature, nester
 from rnnc._runtime.sequences import Batcher
 from rnnc._runtime.specs import TensorSpec, specs, summary
@@ -152,6 +152,6 @@ class Engine:
         return f"<rnnc.Engine {summary(self.inputs, self.outputs)}>"
 
 
-@forks.delayed()
+@fork_safety.delayed()
 def _unpickle(data: bytes, threads: int | None) -> Engine:
     return Engine(_archive.from_bytes(data, "the pickled engine"), threads)

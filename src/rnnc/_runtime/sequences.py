@@ -9,13 +9,13 @@ import numpy as np
 
 from rnnc._batching import Proof, batch_size_of, prove, time_sizes_of, with_length_per_row
 from rnnc._errors import InputError
+from rnnc._host import fork_safety, memory
 from rnnc._ir import dims
 from rnnc._ir.binding import bind_sizes, check_guards, evaluated
 from rnnc._ir.dims import Dim, Expr, Shape
 from rnnc._ir.graph import Graph, Value
 from rnnc._ir.program import Branch
 from rnnc._ir.types import BOOL, INT, Array
-from rnnc._runtime import forks, memory
 from rnnc._runtime.arrays import AsTorch, Converter
 from rnnc._runtime.nesting import Signature, required_values
 from rnnc._streaming import AxisChoice
@@ -158,7 +158,7 @@ class Batcher:
         for time in (*uneven, None):
             key = (time, *known.items())
             if key not in self._proofs:
-                with forks.delayed():
+                with fork_safety.delayed():
                     self._proofs[key] = prove(self._program, self._batch, time, known)
             if (proof := self._proofs[key]) is not None:
                 return time, proof

@@ -9,14 +9,14 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from rnnc import _archive
+from rnnc._backends.cpu.executable import Executable
 from rnnc._errors import InputError, UnsupportedError
+from rnnc._host import fork_safety, memory
 from rnnc._ir import dims
 from rnnc._ir.binding import bind_sizes, evaluated
 from rnnc._ir.program import Branch, Program, Tree
 from rnnc._ir.types import Array, TensorType
-from rnnc._runtime import forks, memory
 from rnnc._runtime.arrays import Converter
-from rnnc._runtime.executable import Executable
 from rnnc._runtime.nesting import Signature, nester
 from rnnc._streaming import AxisChoice, Streamed, streamed
 
@@ -176,7 +176,7 @@ def stepper_for(engine: "Engine", time_axis: AxisChoice, batch_axis: AxisChoice)
     """Built on first use, and kept by the engine."""
     key = repr((time_axis, batch_axis))
     if key not in engine._steppers:
-        with forks.delayed(), _building:
+        with fork_safety.delayed(), _building:
             if key not in engine._steppers:
                 source = engine._program
                 step = streamed(source, time_axis, batch_axis)
@@ -188,7 +188,7 @@ def stepper_for(engine: "Engine", time_axis: AxisChoice, batch_axis: AxisChoice)
     return engine._steppers[key]
 
 
-@forks.delayed()
+@fork_safety.delayed()
 def _unpickle(data: bytes, threads: int | None, choices: tuple[AxisChoice, AxisChoice]) -> Stepper:
     source = _archive.from_bytes(data, "the pickled stream")
     step = streamed(source, *choices)

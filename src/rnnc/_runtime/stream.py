@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from rnnc._errors import InputError, UnsupportedError
+from rnnc._host import fork_safety
 from rnnc._ir import dims
 from rnnc._ir.program import Port
 from rnnc._ir.types import Array
-from rnnc._runtime import forks
 from rnnc._runtime.arrays import AsTorch, convert, count_of, tracked
 from rnnc._runtime.specs import TensorSpec, specs, summary
 from rnnc._runtime.stepper import Buffers, Stepper
@@ -140,9 +140,9 @@ class Stream:
 
     def _lock(self) -> Lock:
         """A forked child takes a new lock, since its parent's may be held by a thread that it lacks."""
-        while len(self._locks) <= forks.generation:
+        while len(self._locks) <= fork_safety.generation:
             self._locks.append(Lock())
-        return self._locks[forks.generation]
+        return self._locks[fork_safety.generation]
 
     def _start(self) -> None:
         """State whose shape follows other axes than the batch is made when the first chunk shows them."""

@@ -12,13 +12,13 @@ from functools import partial
 
 import numpy as np
 
+from rnnc._backends.cpu.executable import Executable
 from rnnc._ir import dims
 from rnnc._ir.binding import bind_sizes
 from rnnc._ir.graph import Value
 from rnnc._ir.program import Port, Program
 from rnnc._ir.types import Array
 from rnnc._ops import Constant
-from rnnc._runtime.executable import Executable
 from rnnc._verify.errors import agree, allowance, are_alike, differences, within
 from rnnc._verify.frameworks.base import Framework, Observation
 from rnnc._verify.recording import Recorder

@@ -14,10 +14,10 @@ import numpy as np
 
 from rnnc import _trace as t
 from rnnc._errors import InputError, UnsupportedError
+from rnnc._host import fork_safety
 from rnnc._importers.signature import as_array
 from rnnc._ir.graph import Value
 from rnnc._ir.types import Array, TensorType
-from rnnc._runtime import forks
 from rnnc._trace.builder import is_tracing
 from rnnc.nn import _checks
 from rnnc.nn._names import is_built_in
@@ -35,7 +35,7 @@ _seeds = np.random.SeedSequence(0)
 @contextmanager
 def tracing() -> Iterator[None]:
     """Held while a trace reads parameters, and while one changes."""
-    with forks.delayed(), _tracing:
+    with fork_safety.delayed(), _tracing:
         yield
 
 

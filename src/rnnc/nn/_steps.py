@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from rnnc._backends.cpu.executable import Executable
 from rnnc._errors import InputError
+from rnnc._host import fork_safety
 from rnnc._ir.graph import Graph
 from rnnc._ir.program import Branch, Port, leaves
 from rnnc._ir.types import Array
-from rnnc._runtime import forks
 from rnnc._runtime.arrays import Converter
-from rnnc._runtime.executable import Executable
 from rnnc._runtime.nesting import Signature, nester
 from rnnc.nn._gating import gated
 from rnnc.nn._modes import resting_layers
@@ -100,7 +100,7 @@ _update = threading.Lock()
 @contextmanager
 def _updating() -> Iterator[None]:
     """Models may share weights, so steps that write take turns, and no child is forked from half of one."""
-    with forks.delayed(), _update:
+    with fork_safety.delayed(), _update:
         yield
 
 

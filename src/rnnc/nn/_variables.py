@@ -11,8 +11,8 @@ import numpy as np
 from rnnc import _trace as t
 from rnnc._autodiff import Differentiator, stop_gradient
 from rnnc._errors import UnsupportedError
+from rnnc._host.allocation import aligned_bytes
 from rnnc._ir.types import Array, DType, TensorType
-from rnnc._runtime.allocation import aligned_bytes
 from rnnc._trace import Tensor
 from rnnc._trace.builder import current
 

@@ -7,10 +7,11 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from rnnc._backends.cpu import cgroups, pool_code
-from rnnc._backends.cpu.cache import cached_object
-from rnnc._backends.cpu.loader import Library
+from rnnc._backends.cpu import pool_code
+from rnnc._backends.cpu.codegen.loader import Library
 from rnnc._backends.cpu.targets import host
+from rnnc._host import cgroups
+from rnnc._host.cache import cached_object
 
 
 class Team(ctypes.Structure):

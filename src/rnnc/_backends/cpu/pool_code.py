@@ -10,7 +10,7 @@ Both ways out of POSTED are a compare-and-swap, so a part runs exactly once, and
 being awake, or even existing. Memory that is all zeros is a free pool with no workers.
 """
 
-from rnnc._backends.cpu import flags
+from rnnc._backends.cpu.codegen import flags
 from rnnc._backends.cpu.targets import Target
 
 MAX_THREADS = 256

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from llvmlite import binding
 
+from rnnc._backends.cpu.machine import Machine
 from rnnc._errors import UnsupportedError
-from rnnc._loops.machine import Machine
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,199 @@
+"""A program as loaded native code."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from rnnc._backends.cpu import bridge, pool, targets
+from rnnc._backends.cpu.codegen.loader import Library
+from rnnc._backends.cpu.image import build_image, cached_image
+from rnnc._backends.cpu.loops.report import HEADER_WORDS
+from rnnc._backends.cpu.targets import Target
+from rnnc._backends.empty import run_empty
+from rnnc._host import fork_safety, memory
+from rnnc._host.allocation import LargeWorkspaces, aligned_bytes
+from rnnc._ir import dims
+from rnnc._ir.binding import bind_sizes, check_guards, evaluated
+from rnnc._ir.program import Program
+from rnnc._ir.types import Array
+
+_REMEMBERED_SHAPES = 1024
+
+_Shapes: TypeAlias = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class _Call:
+    """What follows from the shapes of the inputs."""
+
+    outputs: list[tuple[tuple[int, ...], np.dtype[Any]]]
+    workspace: int
+    bytes: int  # of the outputs and the workspace
+    is_large: bool
+    frame: Array
+    sizes: dict[str, int]
+
+
+class Executable:
+    """Keeps no state between calls, and may be called from many threads."""
+
+    @fork_safety.delayed()
+    def __init__(
+        self,
+        program: Program,
+        threads: int | None = None,
+        target: Target | None = None,
+        timed_depth: int = 0,
+        checksum: str | None = None,
+        in_place: Mapping[int, int] | None = None,
+    ) -> None:
+        """With a `checksum` that stands for the whole program, all the compiler's work is cached on disk.
+
+        `in_place` gives, for some outputs, the input that `run` overwrites and returns as that output.
+        """
+        self._in_place = dict(in_place or {})
+        self.program = program
+        self.threads_asked = threads
+        self.target = target or targets.host()
+        self._team = pool.team(threads or pool.default_threads())
+        self.threads: int = pool.Team.from_address(self._team).threads
+        if checksum is None or timed_depth or in_place:
+            image = build_image(program, self.threads, self.target, timed_depth, in_place)
+        else:
+            image = cached_image(program, checksum, self.threads, self.target)
+        self._library = Library(image.code)
+        self._native = bridge.PROTOTYPE(self._library.address(bridge.NAME))
+        self._weights, self.timed_steps = image.weights, image.timed_steps
+        self._symbols, self._workspace_bytes, self._largest, self._checks, self._measured = image.interface
+        self._calls: dict[_Shapes, _Call] = {}
+        self._spare_workspaces: list[Array] = []
+        self._large_workspaces = LargeWorkspaces()
+
+    def run(self, inputs: Sequence[Array], into: Sequence[Array | None] | None = None) -> list[Array]:
+        """One native call. Raises `InputError` for shapes, ids or lengths that do not fit.
+
+        `inputs` are C-contiguous, aligned and of the graph's element types. Each result is a new array,
+        unless `into` gives a C-contiguous array of its exact shape that overlaps no input.
+        """
+        shapes = tuple([x.shape for x in inputs])
+        call = self._calls.get(shapes)
+        if call is None:
+            if self._is_empty(shapes):
+                return self._run_empty(inputs, into)
+            call = self._prepare(shapes)
+        if self._in_place:
+            given = into or [None] * len(call.outputs)
+            into = [inputs[self._in_place[i]] if i in self._in_place else y for i, y in enumerate(given)]
+        if call.is_large:
+            return self._run_large(call, inputs, into)
+        if self._large_workspaces.peak:
+            self._large_workspaces.note(0)
+        try:
+            if into is None:
+                outputs = [np.empty(shape, dtype) for shape, dtype in call.outputs]
+            else:
+                outputs = _outputs(call, into)
+            try:
+                workspace = self._spare_workspaces.pop()
+            except IndexError:
+                workspace = aligned_bytes(call.workspace)
+            if len(workspace) < call.workspace:
+                del workspace
+                workspace = aligned_bytes(call.workspace)
+        except MemoryError:
+            raise memory.refusal(_described(shapes), call.bytes) from None
+        try:
+            if self._native((*inputs, *outputs, workspace, call.frame)) or self._measured:
+                return self._read_report(workspace, call, outputs)
+            return outputs
+        finally:
+            self._spare_workspaces.append(workspace)
+
+    def ticks(self) -> list[int]:
+        """The clock ticks that each of `timed_steps` took in the last call."""
+        start = HEADER_WORDS + len(self._measured)
+        end = start + len(self.timed_steps)
+        return self._spare_workspaces[-1][8 * start : 8 * end].view(np.int64).tolist()
+
+    def _run_large(
+        self, call: _Call, inputs: Sequence[Array], into: Sequence[Array | None] | None
+    ) -> list[Array]:
+        """As `run`, but the memory is asked for first, and is not kept without reason."""
+        into = into or [None] * len(call.outputs)
+        workspace = self._large_workspaces.take(call.workspace)
+        held = sum(y.nbytes for y in into if y is not None) + (0 if workspace is None else call.workspace)
+        with memory.reserved(call.bytes - held, _described(tuple(x.shape for x in inputs))):
+            outputs = _outputs(call, into)
+            workspace = aligned_bytes(call.workspace) if workspace is None else workspace
+            try:
+                self._native((*inputs, *outputs, workspace, call.frame))
+                return self._read_report(workspace, call, outputs)
+            finally:
+                if self._large_workspaces.note(call.workspace):
+                    self._large_workspaces.keep(workspace)
+
+    def _is_empty(self, shapes: _Shapes) -> bool:
+        """Whether an axis that may vary has size 0. A step that updates its inputs takes no such call."""
+        if self._in_place or not any(0 in shape for shape in shapes):
+            return False
+        return 0 in bind_sizes(self.program, shapes, may_be_empty=True).values()
+
+    def _run_empty(self, inputs: Sequence[Array], into: Sequence[Array | None] | None) -> list[Array]:
+        outputs = run_empty(self.program, inputs, self._largest)
+        for index, place in enumerate(into or ()):
+            if place is not None and place.shape == outputs[index].shape:
+                place[...] = outputs[index]
+                outputs[index] = place
+        return outputs
+
+    def _prepare(self, shapes: _Shapes) -> _Call:
+        sizes = bind_sizes(self.program, shapes)
+        check_guards(self.program.guards, sizes)
+        outputs = [
+            (evaluated(shape, sizes), type.dtype.numpy)
+            for shape, type in zip(self._largest, self.program.graph.output_types)
+        ]
+        workspace = dims.evaluate(self._workspace_bytes, sizes)
+        total = workspace + sum(math.prod(shape) * dtype.itemsize for shape, dtype in outputs)
+        if total > memory.MOST_BYTES:
+            raise memory.refusal(_described(shapes), total)
+        is_large = total >= memory.LARGE_BYTES and not self.timed_steps  # `ticks` needs the workspace kept
+        frame = np.array(
+            [self._weights.ctypes.data, self._team, *(sizes[name] for name in self._symbols)], np.uint64
+        )
+        if len(self._calls) >= _REMEMBERED_SHAPES:
+            self._calls.clear()
+        call = self._calls[shapes] = _Call(outputs, workspace, total, is_large, frame, sizes)
+        return call
+
+    def _read_report(self, workspace: Array, call: _Call, outputs: list[Array]) -> list[Array]:
+        failed, found, *measured = (
+            workspace[: 8 * (HEADER_WORDS + len(self._measured))].view(np.int64).tolist()
+        )
+        sizes = dict(call.sizes)
+        for name, value in zip(self._measured, measured):
+            sizes[name] = value
+            if not failed:  # the call ends at the first broken guard, and measures nothing after it
+                check_guards(self.program.guards, sizes)
+        if failed:
+            check, source = self._checks[failed - 1]
+            raise check.error(found, sizes, source)
+        shapes = [evaluated(y.shape, sizes) for y in self.program.graph.output_types]
+        return [
+            y if y.shape == shape else y.reshape(-1)[: math.prod(shape)].reshape(shape)
+            for y, shape in zip(outputs, shapes)
+        ]
+
+
+def _outputs(call: _Call, into: Sequence[Array | None]) -> list[Array]:
+    return [
+        y if y is not None and y.shape == shape else np.empty(shape, dtype)
+        for y, (shape, dtype) in zip(into, call.outputs)
+    ]
+
+
+def _described(shapes: _Shapes) -> str:
+    return "inputs of shape " + ", ".join(str(list(shape)) for shape in shapes)

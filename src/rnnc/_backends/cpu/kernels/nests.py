@@ -1,0 +1,277 @@
+"""Maps and reductions: a nest of loops, with vectors along whichever axis makes the accesses cheapest."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
+from rnnc._backends.cpu.kernels.elements import (
+    Elements,
+    KernelCode,
+    at_index,
+    gathered_views,
+    regrouped,
+    with_views,
+)
+from rnnc._backends.cpu.loops import ir
+from rnnc._backends.cpu.loops.ir import PART, PARTS, Vector
+from rnnc._backends.cpu.machine import Machine
+from rnnc._ir import dims
+from rnnc._ir.dims import Dim
+from rnnc._ir.types import DOUBLE, FLOAT
+from rnnc._schedule.formulas import cost, map_views, views_of
+from rnnc._schedule.sizes import nominal
+from rnnc._schedule.steps import Kernel, Reduction
+from rnnc._schedule.views import View, merged_shape, reshaped
+
+_UNROLLED_DEPTH = 9  # a fold this short is written out
+_MOST_FLOAT_TERMS = 512  # in one lane of a sum; with more, its rounding would build up to 1e-5
+
+
+def generate_nest(code: KernelCode, kernel: Kernel, machine: Machine, shares: bool) -> None:
+    kernel = _simplified(kernel)
+    axis = _vector_axis(kernel, machine)
+    kernel = _with_constants_along(kernel, axis)
+    total, rank = kernel.total, len(kernel.shape)
+    assert total is None or isinstance(total, Reduction)
+    if total is not None and _slides(total, rank, axis):
+        _generate_sliding(code, kernel, total, machine, shares)
+        return
+    width = _width(kernel, axis, machine)
+    along = axis if axis < rank else rank - 1
+    order = [a for a in range(rank) if a != along] + [along]
+    step = width if axis < rank else 1
+    counts = [code.let("n", kernel.shape[a] // (step if a == along else 1)) for a in order]
+    ranges, ends_here = _ranges(code, counts, shares)
+    for outer in code.nest(ranges[:-1]):
+        for position, lanes in _runs(code, ranges[-1], kernel.shape[along], step, machine, ends_here):
+            index = [*outer[:along], position, *outer[along:]]
+            folded = None if total is None else _fold(code, total, index, axis, lanes, width, machine)
+            for store in Elements(code, at_index(index, along), lanes, folded).results(kernel):
+                code.add(store)
+
+
+def _slides(total: Reduction, rank: int, axis: int) -> bool:
+    """Whether neighbouring results, along the axis outside the vectors, fold mostly the same elements."""
+    size = total.depth[-1]
+    if axis != rank - 1 or rank < 2 or not isinstance(size, int) or not 3 <= size <= _UNROLLED_DEPTH:
+        return False
+    if _needs_doubles(total, 1):
+        return False
+    strides = [(view.strides[axis - 1], view.strides[-1]) for view in views_of(total.formula)]
+    return all(outer in (0, inner, 2 * inner) for outer, inner in strides) and any(o != 0 for o, _ in strides)
+
+
+def _generate_sliding(
+    code: KernelCode, kernel: Kernel, total: Reduction, machine: Machine, shares: bool
+) -> None:
+    """Several neighbours are folded together, so that each element and each weight is loaded once for all."""
+    *outer_sizes, length, size = kernel.shape
+    together, axis, dtype = machine.accumulators // 2, len(kernel.shape) - 1, total.formula.dtype
+    counts = [code.let("n", count) for count in (*outer_sizes, dims.ceildiv(length, together))]
+    length = code.let("n", length)
+
+    def fold(outer: list[Dim], places: list[Dim]) -> None:
+        for column, lanes in _runs(code, (0, size // machine.lanes), size, machine.lanes, machine):
+            indices = [[*outer, place, column] for place in places]
+            sums = [code.register(ir.Number(total.neutral, dtype, lanes)) for _ in places]
+            for inner in code.nest([(0, count) for count in total.depth[:-1]]):
+                loads: dict[ir.Load, Vector] = {}
+                for tap, (index, register) in product(range(nominal(total.depth[-1])), zip(indices, sums)):
+                    elements = Elements(code, at_index([*index, *inner, tap], axis), lanes, loads=loads)
+                    code.add(_folded_in(total.function, register, elements.value(total.formula)))
+            for index, register in zip(indices, sums):
+                for store in Elements(code, at_index(index, axis), lanes, register).results(kernel):
+                    code.add(store)
+
+    for *outer, run in code.nest(_ranges(code, counts, shares)[0]):
+        first = code.let("first", run * together)
+        for _ in code.when(length - first - together + 1):
+            fold(outer, [first + offset for offset in range(together)])
+        for _ in code.when(first + together - length):
+            for place in code.loop(first, length):
+                fold(outer, [place])
+
+
+def _simplified(kernel: Kernel) -> Kernel:
+    """With the axes in the order of memory, and as few of them as the views allow. Never with none."""
+    order = (kernel.results() or [kernel.stores[0][0]])[0].order()
+    rank, total = len(order), kernel.total
+    kernel = with_views(kernel, lambda view: _in_order(view, order, kernel))
+    if isinstance(total, Reduction):
+        views = [view for view in views_of(total.formula) if not view.is_movable]
+        inner = (
+            [axis for axis in views[0].order() if axis >= rank]
+            if views
+            else range(rank, rank + len(total.depth))
+        )
+        formula = map_views(total.formula, lambda view: _in_order(view, [*order, *inner], kernel))
+        total = replace(total, depth=tuple(total.depth[axis - rank] for axis in inner), formula=formula)
+    operands = views_of(total.formula) if isinstance(total, Reduction) else []
+    shape = merged_shape(kernel.shape, kernel.results() + kernel.loads() + operands, range(rank)) or (1,)
+    if isinstance(total, Reduction):
+        depth = merged_shape(kernel.shape + total.depth, operands, range(rank, rank + len(total.depth))) or (
+            1,
+        )
+        total = replace(
+            total, depth=depth, formula=map_views(total.formula, lambda v: reshaped(v, shape + depth))
+        )
+    return replace(regrouped(kernel, range(rank), shape), total=total)
+
+
+def _in_order(view: View, order: list[int], kernel: Kernel) -> View:
+    movable = view.is_movable and view not in gathered_views(kernel)
+    return (view.rearranged(order) if movable else view).transpose(order)
+
+
+def _with_constants_along(kernel: Kernel, axis: int) -> Kernel:
+    tables = gathered_views(kernel)
+
+    def change(view: View) -> View:
+        if not view.is_movable or view in tables or axis >= len(view.shape) or view.strides[axis] in (0, 1):
+            return view
+        return view.rearranged([a for a in range(len(view.shape)) if a != axis] + [axis])
+
+    total = kernel.total
+    if isinstance(total, Reduction):
+        total = replace(total, formula=map_views(total.formula, change))
+    return replace(with_views(kernel, change), total=total)
+
+
+def _vector_axis(kernel: Kernel, machine: Machine) -> int:
+    """An axis of the kernel's shape, or (counting on from there) of its reduction's depth."""
+    total, rank = kernel.total, len(kernel.shape)
+    depth = total.depth if isinstance(total, Reduction) else ()
+    each = sum(cost(formula) for _, formula in kernel.stores) + 1
+
+    def instructions(views: list[View], axis: int, lanes: int) -> float:
+        whole = [view.strides[axis] in (0, 1) or view.is_movable for view in views]
+        return sum(1 if at_once else 2 * lanes for at_once in whole)
+
+    def per_element(axis: int) -> float:
+        size = nominal((kernel.shape + depth)[axis])
+        lanes = max(min(size, machine.lanes), 1)
+        vectors = math.ceil(size / lanes) / max(size, 1)
+        views = kernel.results() + kernel.loads()
+        result = (instructions(views, axis, lanes) + each) * vectors if axis < rank else len(views) + each + 8
+        if isinstance(total, Reduction):
+            fold = instructions(views_of(total.formula), axis, lanes) + cost(total.formula) + 1
+            result += fold * vectors * nominal(dims.product(depth))
+        return result
+
+    return min(reversed(range(rank + len(depth))), key=per_element)
+
+
+def _width(kernel: Kernel, axis: int, machine: Machine) -> int:
+    """Several registers go through together, to hide the latency of long formulas and of folds."""
+    views = kernel.operands() + (kernel.results() + kernel.loads() if axis < len(kernel.shape) else [])
+    if any(view.strides[axis] not in (0, 1) for view in views) or gathered_views(kernel):
+        return machine.lanes
+    return machine.lanes * (4 if kernel.total else 2)
+
+
+def _ranges(code: KernelCode, counts: list[Dim], shares: bool) -> tuple[list[tuple[Dim, Dim]], Dim]:
+    """This part's range on each axis, and whether the odd end of the last axis falls to it.
+
+    The first axis that splits fairly evenly is split, or else the last. Products split their rows alike,
+    so a thread tends to read what it wrote itself.
+    """
+    if not shares:
+        return [(0, count) for count in counts], 1
+    ranges = []
+    open_: Dim = 1
+    chosen: Dim = 0
+    for index, count in enumerate(counts):
+        even = ir.is_equal(count % PARTS, 0)
+        long_enough = 1 if index == len(counts) - 1 else dims.minimum(count // (4 * PARTS) + even, 1)
+        chosen = code.let("split", open_ * long_enough)
+        open_ = code.let("open", open_ - chosen)
+        ranges.append(code.share(count, code.let("ways", 1 + chosen * (PARTS - 1), 1), chosen * PART))
+    return ranges, 1 - chosen * PART
+
+
+def _runs(
+    code: KernelCode, whole: tuple[Dim, Dim], size: Dim, width: int, machine: Machine, ends_here: Dim = 1
+) -> Iterator[tuple[Dim, int]]:
+    """(position, lanes) for the vectors `whole` of an axis, and then for its odd end."""
+    for count in code.loop(*whole):
+        yield count * width, width
+    done = size // width * width
+    if size - done == 0:
+        return
+    for _ in code.when(ends_here):
+        if isinstance(size, int) and isinstance(done, int):
+            yield done, size - done
+            continue
+        if width > machine.lanes and size % machine.lanes != size - done:
+            start, done = code.let("end", done), size // machine.lanes * machine.lanes
+            for position in code.loop(start, code.let("end", done), machine.lanes):
+                yield position, machine.lanes
+        for position in code.loop(done, size):
+            yield position, 1
+
+
+def _needs_doubles(total: Reduction, lanes: int) -> bool:
+    """Whether it is a sum of floats that may be long, even when shared among `lanes`."""
+    is_short = dims.at_least(_MOST_FLOAT_TERMS * lanes, dims.product(total.depth))
+    return total.function == "add" and total.formula.dtype == FLOAT and not is_short
+
+
+def _folded_in(function: str, register: ir.Register, value: Vector) -> ir.Set:
+    dtype, lanes = register.dtype, register.lanes
+    if value.dtype != dtype:
+        value = ir.Compute("to_double", (value,), dtype, lanes)
+    if function == "add" and dtype == FLOAT and isinstance(value, ir.Compute) and value.function == "mul":
+        return ir.Set(register, ir.Compute("fma", (*value.operands, register), dtype, lanes))
+    return ir.Set(register, ir.Compute(function, (register, value), dtype, lanes))
+
+
+def _fold(
+    code: KernelCode, total: Reduction, index: list[Dim], axis: int, lanes: int, width: int, machine: Machine
+) -> Vector:
+    rank = len(index)
+    is_widened = _needs_doubles(total, 1 if axis < rank else min(width, nominal(total.depth[axis - rank])))
+    dtype = DOUBLE if is_widened else total.formula.dtype
+
+    def fold_in(register: ir.Register, inner: list[Dim]) -> None:
+        value = Elements(code, at_index(index + inner, axis), register.lanes).value(total.formula)
+        code.add(_folded_in(total.function, register, value))
+
+    def finished(result: Vector) -> Vector:
+        return code.register(ir.Compute("to_float", (result,), FLOAT, result.lanes) if is_widened else result)
+
+    def start(lanes: int) -> ir.Register:
+        return code.register(ir.Number(total.neutral, dtype, lanes))
+
+    if axis < rank:
+        register = start(lanes)
+        for inner in _unrolled_nest(code, list(total.depth)):
+            fold_in(register, inner)
+        return finished(register)
+
+    along = axis - rank
+    size = total.depth[along]
+    if isinstance(size, int):
+        widths = [width] * (size >= width) + [size % width] * (size % width > 0)
+    else:
+        widths = [width, machine.lanes, 1]
+    registers = {lanes: start(lanes) for lanes in widths}
+    for outer in code.nest([(0, count) for a, count in enumerate(total.depth) if a != along]):
+        for position, run in _runs(code, (0, size // width), size, width, machine):
+            fold_in(registers[run], [*outer[:along], position, *outer[along:]])
+    result, *others = (ir.Fold(total.function, register) for register in registers.values())
+    combined: Vector = result
+    for other in others:
+        combined = ir.Compute(total.function, (combined, other), dtype, 1)
+    return finished(combined)
+
+
+def _unrolled_nest(code: KernelCode, sizes: list[Dim]) -> Iterator[list[Dim]]:
+    if not sizes:
+        yield []
+        return
+    count = dims.product(sizes)
+    short = isinstance(count, int) and count <= _UNROLLED_DEPTH
+    for outer in range(nominal(sizes[0])) if short else code.loop(0, sizes[0]):
+        for inner in _unrolled_nest(code, sizes[1:]):
+            yield [outer, *inner]

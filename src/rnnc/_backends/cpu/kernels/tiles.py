@@ -1,0 +1,232 @@
+"""One tile of a matrix product: a block of registers, summed over the depth and then stored."""
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+from functools import cache
+
+from rnnc._backends.cpu.kernels.elements import Elements, KernelCode, Locate
+from rnnc._backends.cpu.loops import ir
+from rnnc._backends.cpu.loops.ir import Address, Register
+from rnnc._backends.cpu.machine import CACHE_LINE, Machine
+from rnnc._ir import dims
+from rnnc._ir.dims import Dim, Shape
+from rnnc._ir.types import FLOAT, INT
+from rnnc._schedule.narrow import Element, Narrow
+from rnnc._schedule.sizes import nominal
+from rnnc._schedule.steps import Kernel, Product
+from rnnc._schedule.views import View
+
+BUSY_ACCUMULATORS = 8  # two multiply-adds start per cycle, and each takes four
+MOST_BLOCK_ROWS = 192
+_UNROLL = 4
+_SMALL_TILE = 12  # registers; a larger one already hides the loop's own instructions
+_NEAR_BYTES = 8192
+# A sum that may be longer than this is taken in blocks, so that its rounding does not build up.
+_MOST_TERMS, _BLOCK_TERMS = 8192, 1024
+
+
+@dataclass(frozen=True)
+class Lookahead:
+    """While the tiles of one panel run, each fetches its share of the next panel."""
+
+    direction: Dim  # +1 or -1 panel
+    tile: Dim
+    pace: Dim  # elements per step of the depth
+
+
+class Tiles:
+    def __init__(self, code: KernelCode, kernel: Kernel, machine: Machine) -> None:
+        assert isinstance(kernel.total, Product)
+        self.code, self.kernel, self.product, self.lanes = code, kernel, kernel.total, machine.lanes
+        self.accumulators = machine.accumulators
+        self.weight_type = self.product.right.memory.dtype
+        self.is_integer = self.weight_type == Narrow.INT8
+        self.sum_type: Element = Narrow.INT32 if self.is_integer else self.product.left.memory.dtype
+        self.group = machine.dot_depth if self.is_integer else 1  # weights per column at each step
+        self.has_offset = self.is_integer and machine.dot_offset != 0
+        self.panel = (
+            nominal(self.product.right.shape[-1]) // self.group if self.product.packed else machine.panel
+        )
+        self.row_axes = slice(self.product.batch, len(kernel.shape) - 1)
+        self.row_shape = tuple(code.let("n", size) for size in kernel.shape[self.row_axes])
+        self.batch: list[Dim] = []
+        self.first_row: Dim = 0
+        # With several row axes, the offset of each row of the block is looked up, by the view's row strides.
+        self.tables: dict[Shape, Address] = {}
+        for view in (
+            (self.product.left, *kernel.results(), *kernel.loads()) if len(self.row_shape) > 1 else ()
+        ):
+            strides = view.strides[self.row_axes]
+            if any(stride != 0 for stride in strides) and strides not in self.tables:
+                self.tables[strides] = Address(code.name("table"), 0, INT)
+                code.add(ir.Point(self.tables[strides].pointer, MOST_BLOCK_ROWS))
+
+    def begin_block(self, first: Dim, count: Dim) -> None:
+        self.first_row = first
+        for row in self.code.loop(0, count) if self.tables else ():
+            rest = self.code.let("row", first + row)
+            index: list[Dim] = []
+            for size in reversed(self.row_shape[1:]):
+                outer = self.code.let("row", rest // size)
+                index.insert(0, rest - outer * size)
+                rest = outer
+            for strides, table in self.tables.items():
+                self.code.add(ir.Store(table + row, ir.Ramp(_dot([rest, *index], strides))))
+
+    def tile(self, rows: list[Dim], column: Dim, widths: list[int], ahead: Lookahead | None = None) -> None:
+        """`rows` count from the start of the block. `widths` gives the lanes of each vector of columns."""
+        code, left = self.code, self.product.left
+        locators = [self._locator(code.let("row", row)) for row in rows]
+        lefts = [code.point(code.address(left) + locate(left)[0]) for locate in locators]
+        loaded = [self.lanes if self.product.packed else width for width in widths]
+        totals = self._sum(lefts, self._rights(column, len(widths)), loaded, ahead)
+        for locate, row in zip(locators, totals):
+            for vector, (width, total) in enumerate(zip(widths, row)):
+                total = ir.Compute("convert", (total,), FLOAT, total.lanes) if self.is_integer else total
+                total = total if total.lanes == width else ir.Compute("first", (total,), total.dtype, width)
+                at_column = _shifted(locate, column + vector * self.lanes)
+                for store in Elements(code, at_column, width, total).results(self.kernel):
+                    code.add(store)
+
+    def _sum(
+        self, lefts: list[Address], rights: list[Address], loaded: list[int], ahead: Lookahead | None
+    ) -> list[list[ir.Vector]]:
+        code, product = self.code, self.product
+        size = product.depth_shape[-1]
+        left_strides, right_strides = (
+            product.left.strides[-product.depth :],
+            product.right.strides[-product.depth - 1 : -1],
+        )
+        registers = len(lefts) * len(rights)
+        most = _UNROLL if registers <= _SMALL_TILE else _UNROLL // 2
+        unroll = min(size, most) if isinstance(size, int) else most if size % most == 0 else 1
+        # With too few accumulators, alternate steps of the sum go to separate sets of them.
+        sets = max(min(math.ceil(BUSY_ACCUMULATORS / registers), self.accumulators // registers, unroll), 1)
+        zeros: list[ir.Vector] = [ir.Number(0, self.sum_type, n) for n in loaded]
+        starts = [self._cancelled_offsets(rights) if self.has_offset else zeros] + [zeros] * (sets - 1)
+        sums: list[list[list[Register]]] = []  # by set, row and vector
+        panels = rights[:: max(self.panel // self.lanes, 1)]
+        fetched = [] if ahead is None else [self._first_fetched(at, ahead, len(panels)) for at in panels]
+        step_bytes = self.panel * self.group * self.weight_type.numpy.itemsize
+
+        def step(index: list[Dim], offset: int) -> None:
+            index = [*index[:-1], index[-1] + offset]
+            a, b = _dot(index, left_strides), _dot(index, right_strides)
+            if ahead is not None and offset * step_bytes % CACHE_LINE == 0:
+                for first, line in itertools.product(fetched, range(0, step_bytes, CACHE_LINE)):
+                    place = b // (self.panel * self.group) * ahead.pace
+                    code.add(ir.Prefetch(first + place + line // self.weight_type.numpy.itemsize))
+            self._step([left + a for left in lefts], [right + b for right in rights], sums[offset % sets])
+
+        def add_up(before: list[Dim], ranges: list[tuple[Dim, Dim]]) -> list[list[ir.Vector]]:
+            """Over one index of the first axes of the depth, and `ranges` of the others."""
+            sums[:] = [[list(map(code.register, start)) for _ in lefts] for start in starts]
+            (first, stop), rest = ranges[-1], nominal(size % unroll)
+            for outer in code.nest(ranges[:-1]):
+                for position in code.loop(first, dims.minimum(stop, size - rest), unroll):
+                    for offset in range(unroll):
+                        step([*before, *outer, position], offset)
+                for _ in code.loop(0, ir.is_equal(stop, size) if rest else 0):
+                    for offset in range(rest):
+                        step([*before, *outer, size - rest], offset)
+            return [[_added(list(parts)) for parts in zip(*rows)] for rows in zip(*sums)]
+
+        ranges: list[tuple[Dim, Dim]] = [(0, count) for count in product.depth_shape]
+        if (axis := self._axis_in_blocks()) is None:
+            return add_up([], ranges)
+        totals = [list(map(code.register, zeros)) for _ in lefts]
+        length = product.depth_shape[axis]
+        block = max(_BLOCK_TERMS // nominal(dims.product(product.depth_shape[axis + 1 :])), 1)
+        for before in code.nest(ranges[:axis]):
+            for first in code.loop(0, length, block):
+                stop = code.let("stop", dims.minimum(first + block, length))
+                parts = add_up(before, [(first, stop), *ranges[axis + 1 :]])
+                for total, part in zip(itertools.chain(*totals), itertools.chain(*parts)):
+                    code.add(ir.Set(total, _added([total, code.register(part)])))
+        return [list(row) for row in totals]
+
+    def _axis_in_blocks(self) -> int | None:
+        """The last axis of the depth from which on there may be too many terms."""
+        shape = self.product.depth_shape
+        long = [a for a in range(len(shape)) if not dims.at_least(_MOST_TERMS, dims.product(shape[a:]))]
+        return long[-1] if long and self.sum_type == FLOAT else None
+
+    def _cancelled_offsets(self, rights: list[Address]) -> list[ir.Vector]:
+        """See `pack`."""
+        places = (self.code.point(right + -self.panel * self.group) for right in rights)
+        return [self.code.register(ir.Load(replace(at, dtype=Narrow.INT32), self.lanes)) for at in places]
+
+    def _step(self, lefts: list[Address], rights: list[Address], sums: list[list[Register]]) -> None:
+        """The shorter side of the tile stays in registers while the longer one passes through."""
+
+        @cache
+        def weights(vector: int, lanes: int) -> Register:
+            value: ir.Vector = ir.Load(rights[vector], lanes * self.group)
+            is_half = self.weight_type == Narrow.HALF
+            return self.code.register(ir.Compute("convert", (value,), FLOAT, lanes) if is_half else value)
+
+        @cache
+        def spread(row: int, lanes: int) -> Register:
+            address = lefts[row]
+            return self.code.register(
+                ir.Load(address, self.group) if self.is_integer else ir.Load(address, lanes, 0)
+            )
+
+        pairs = [(row, vector) for row in range(len(lefts)) for vector in range(len(rights))]
+        for row, vector in sorted(pairs, key=lambda pair: pair[len(lefts) < len(rights)]):
+            total = sums[row][vector]
+            operands = (spread(row, total.lanes), weights(vector, total.lanes), total)
+            function = "dot" if self.is_integer else "fma"
+            self.code.add(ir.Set(total, ir.Compute(function, operands, total.dtype, total.lanes)))
+
+    def _rights(self, column: Dim, count: int) -> list[Address]:
+        right = self.product.right
+        start = self.code.address(right) + _dot(self.batch, right.strides)
+        columns = range(0, count * self.lanes, self.lanes)
+        if not self.product.packed:
+            first = self.code.point(start + column)
+            return [first + further for further in columns]
+        stride = right.strides[self.product.batch]
+        first = self.code.point(start + column // self.panel * stride)
+        return [
+            first + (further // self.panel * stride + further % self.panel * self.group)
+            for further in columns
+        ]
+
+    def _first_fetched(self, current: Address, ahead: Lookahead, panels: int) -> Address:
+        steps, width = dims.product(self.product.depth_shape), self.panel * self.group
+        next_panel = steps * (ahead.direction * width + ahead.tile * ahead.pace)
+        # A lone tile goes too fast to fetch each line twice, so it looks no further ahead than the L1 holds.
+        is_alone = ir.is_equal(ahead.pace, width)
+        near = _NEAR_BYTES // panels // self.weight_type.numpy.itemsize
+        return self.code.point(current + next_panel + is_alone * (near - next_panel))
+
+    def _locator(self, row: Dim) -> Locate:
+        """For column 0. Offsets are loaded from the tables when first wanted."""
+
+        @cache
+        def offset(strides: Shape) -> Dim:
+            if strides in self.tables:
+                return self.code.let("offset", ir.Load(self.tables[strides] + row), ir.ANY)
+            return (self.first_row + row) * strides[0]
+
+        def locate(view: View) -> tuple[Dim, Dim]:
+            return _dot(self.batch, view.strides) + offset(view.strides[self.row_axes]), view.strides[-1]
+
+        return locate
+
+
+def _shifted(locate: Locate, column: Dim) -> Locate:
+    return lambda view: (locate(view)[0] + column * view.strides[-1], view.strides[-1])
+
+
+def _dot(index: list[Dim], strides: Shape) -> Dim:
+    return sum(position * stride for position, stride in zip(index, strides))
+
+
+def _added(values: list[Register]) -> ir.Vector:
+    if len(values) == 1:
+        return values[0]
+    half = len(values) // 2
+    return ir.Compute("add", (_added(values[:half]), _added(values[half:])), values[0].dtype, values[0].lanes)

@@ -1,0 +1,74 @@
+"""From an optimised graph to one function of the loop IR, with its weights and its memory plan.
+
+The entry function takes a pointer per input, then per output, then the weights, the workspace and the
+thread team, and the value of each input symbol.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from rnnc._backends.cpu.calls import CallWriter
+from rnnc._backends.cpu.denormals import needs_denormals
+from rnnc._backends.cpu.loops import ir
+from rnnc._backends.cpu.loops.addresses import Addresses, Weights
+from rnnc._backends.cpu.loops.report import Report
+from rnnc._backends.cpu.machine import Machine
+from rnnc._backends.cpu.scheduling import contractions
+from rnnc._backends.cpu.scheduling.parallel import fork_scans
+from rnnc._ir import dims
+from rnnc._ir.dims import Dim
+from rnnc._ir.graph import Graph, Guard
+from rnnc._schedule.fusion import Block, drop_unread_stores
+from rnnc._schedule.memory import plan_memory
+from rnnc._schedule.overwriting import update_in_place
+from rnnc._schedule.scheduler import Context, Scheduler
+from rnnc._schedule.sizes import SizeNames
+from rnnc._schedule.views import View
+
+
+@dataclass
+class Module:
+    entry: ir.Function
+    workspace: Dim  # bytes
+    weights: Weights
+    report: Report
+
+
+def lower(
+    graph: Graph,
+    guards: Sequence[Guard],
+    machine: Machine,
+    threads: int,
+    timed_depth: int = 0,
+    in_place: Mapping[int, int] | None = None,
+) -> Module:
+    """With `timed_depth`, steps down to that level of nesting add up their clock ticks in the report.
+
+    `in_place` gives, for some outputs, the input that they are stored over. Their own pointers go unused.
+    """
+    symbols = dims.symbols(*(size for x in graph.input_types for size in x.shape))
+    names = SizeNames(symbols)
+    graph = graph.renamed(names.short)
+    weights = sum(contractions.weight_bytes(node, machine) for node in graph.walk())
+    context, block = Context(machine, threads, weights > machine.l2), Block()
+    inputs = [View.fresh(x.dtype, x.shape) for x in graph.input_types]
+    outputs = [View.fresh(y.dtype, y.shape) for y in graph.output_types]
+    Scheduler(context, block, graph).run(inputs, outputs)
+    schedule = fork_scans(block.steps) if threads > 1 else block.steps
+    updates = [(inputs[x], outputs[y]) for y, x in (in_place or {}).items()]
+    schedule += update_in_place(schedule, updates, context.shared)
+    for index in in_place or ():
+        outputs[index] = View.fresh(outputs[index].memory.dtype, ())
+    tensors = {view.memory: f"tensor{index}" for index, view in enumerate(inputs + outputs)}
+    drop_unread_stores(schedule, {*tensors, *context.shared})
+    plan = plan_memory(schedule, set(tensors), context.shared, threads)
+    report = Report(schedule, guards, timed_depth)
+    addresses = Addresses(tensors, context.shared, plan, report.bytes)
+    code = ir.Code()
+    for name, value in names.definitions:
+        code.add(ir.Let(name, value))
+    report.clear(code)
+    CallWriter(machine, threads, addresses, report).block(code, schedule, threads)
+    sizes = [dims.from_atom(symbol) for symbol in sorted(symbols, key=lambda symbol: symbol.name)]
+    entry = ir.Function("model", addresses.roots, sizes, code.body, keeps_denormals=needs_denormals(graph))
+    return Module(entry, names.long(report.bytes + plan.size), addresses.weights, report)

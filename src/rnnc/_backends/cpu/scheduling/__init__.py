@@ -1,0 +1,1 @@
+"""How products and scans are scheduled on a CPU: packing, chunks, sweeps and threads."""

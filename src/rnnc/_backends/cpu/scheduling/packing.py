@@ -1,0 +1,60 @@
+"""Matrices, laid out in the order that the product kernel reads them."""
+
+import math
+
+import numpy as np
+
+from rnnc._backends.cpu.machine import Machine
+from rnnc._ir.types import Array
+from rnnc._schedule.formulas import Read
+from rnnc._schedule.fusion import Block
+from rnnc._schedule.narrow import Element, Narrow
+from rnnc._schedule.sizes import nominal
+from rnnc._schedule.views import Buffer, View, reshaped
+
+
+def pack(matrix: Array, batch: int, machine: Machine, stored: Element) -> View:
+    """[*batch, *depth, columns] to [*batch, panel, *depth, column within it], with zeros past the ends.
+
+    Integers have one axis of depth. Each step along it holds a few neighbouring weights of each column.
+    Where codes have an offset, the step before a panel's first holds the 32-bit sums that cancel it.
+    """
+    *leading, depth, columns = matrix.shape
+    group = machine.dot_depth if stored == Narrow.INT8 else 1
+    offset = machine.dot_offset if stored == Narrow.INT8 else 0
+    width, first = _panel_width(columns, machine.holding(stored)), int(offset != 0)
+    panels, steps = math.ceil(columns / width), math.ceil(depth / group)
+    shape = (*leading[:batch], panels, *leading[batch:], first + steps, width * group)
+
+    def contents() -> Array:
+        spare = [(0, 0)] * len(leading) + [(0, steps * group - depth), (0, panels * width - columns)]
+        whole = np.pad(matrix, spare) if np.any(spare) else matrix
+        split = whole.reshape(*leading, steps, group, panels, width)
+        packed = np.moveaxis(np.moveaxis(split, -3, -1), -3, batch)
+        if not offset:
+            return packed
+        starts = -offset * packed.sum((-3, -1), np.int32, keepdims=True)
+        return np.concatenate([starts.astype("<i4", order="C").view(np.int8), packed.astype(np.int8)], -3)
+
+    return View.dense(Buffer(stored, shape, contents), shape).narrow(len(shape) - 2, first, steps)
+
+
+def pack_at_run_time(block: Block, matrix: View, batch: int, machine: Machine, source: str) -> View:
+    """The layout of `pack`, for floats. Lanes past the last column hold anything, and are never stored."""
+    *leading, columns = matrix.shape
+    dtype = matrix.memory.dtype
+    axis, width = len(leading), _panel_width(nominal(columns), machine.holding(dtype))
+    packed = View.fresh(
+        dtype, (*leading[:batch], math.ceil(nominal(columns) / width), *leading[batch:], width)
+    )
+    by_column = packed.transpose([*range(batch), *range(batch + 1, axis + 1), batch, axis + 1])
+    whole, rest = divmod(nominal(columns), width)
+    for first, count, size in ((0, whole, width), (whole, 1, rest)):
+        if count and size:
+            part = reshaped(matrix.narrow(axis, first * width, count * size), (*leading, count, size))
+            block.store(by_column.narrow(axis, first, count).narrow(axis + 1, 0, size), Read(part), source)
+    return packed
+
+
+def _panel_width(columns: int, machine: Machine) -> int:
+    return min(machine.panel, math.ceil(columns / machine.lanes) * machine.lanes)

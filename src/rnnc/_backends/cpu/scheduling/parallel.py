@@ -1,0 +1,73 @@
+"""Finding scans that can run side by side, and estimating what steps cost."""
+
+from rnnc._backends.cpu.machine import Machine
+from rnnc._ir import dims
+from rnnc._ir.dims import Dim
+from rnnc._schedule import steps
+from rnnc._schedule.formulas import cost, views_of
+from rnnc._schedule.steps import Choose, Define, Fork, Inspect, Kernel, Product, Repeat, Step
+from rnnc._schedule.views import View
+
+# Less work than this does not repay handing it, and its operands, to another core.
+CYCLES_PER_THREAD = 8_000
+CYCLES_PER_FORK = 40_000
+
+
+def fork_scans(block: list[Step]) -> list[Step]:
+    """Puts each outermost scan in a `Fork`, with the later scans that do not depend on it."""
+    result: list[Step] = []
+    while block:
+        step, *block = block
+        if isinstance(step, Choose):
+            step.then, step.otherwise = fork_scans(step.then), fork_scans(step.otherwise)
+        if not isinstance(step, Repeat):
+            result.append(step)
+            continue
+        scans, pending, waiting = [step], steps.writes(step), []
+        for index, later in enumerate(block):
+            # It may define a size, and errors must be reported in order.
+            if any(isinstance(inner, Inspect) for inner in steps.walk([later])):
+                waiting += block[index:]
+                break
+            if not pending.isdisjoint(steps.reads(later)) or isinstance(later, Choose):
+                waiting.append(later)
+            elif isinstance(later, Repeat):
+                scans.append(later)
+            else:
+                result.append(later)
+                continue
+            pending |= steps.writes(later)
+        result.append(Fork(scans))
+        block = waiting
+    return result
+
+
+def cycles(block: list[Step], machine: Machine) -> Dim:
+    """A rough time. Symbols that the block defines count at their values on its first pass."""
+    total: Dim = 0
+    for step in reversed(block):
+        if isinstance(step, Kernel):
+            total += kernel_cycles(step, machine)
+        elif isinstance(step, Repeat) and step.costs_like is not None:
+            total += cycles(step.costs_like, machine)
+        elif isinstance(step, Repeat):
+            total += step.count * dims.substitute(cycles(step.body, machine), {str(step.counter): 0})
+        elif isinstance(step, Define):
+            value = step.limit if isinstance(step.value, View) else step.value
+            total = dims.substitute(total, {str(step.symbol): value})
+    return total
+
+
+def product_cycles(elements: Dim, depth: Dim, columns: Dim, machine: Machine) -> Dim:
+    weights = depth * columns  # with few rows, reading these is what takes the time
+    return (elements * (depth + 4) + weights) // (2 * machine.lanes)
+
+
+def kernel_cycles(kernel: Kernel, machine: Machine) -> Dim:
+    elements = dims.product(kernel.shape)
+    if isinstance(kernel.total, Product):
+        return product_cycles(elements, dims.product(kernel.total.depth_shape), kernel.shape[-1], machine)
+    each: Dim = sum(cost(formula) + len(views_of(formula)) + 2 for _, formula in kernel.stores)
+    if kernel.total is not None:
+        each += dims.product(kernel.total.depth) * (cost(kernel.total.formula) + 2)
+    return elements * each // (2 * machine.lanes)

@@ -1,0 +1,197 @@
+"""Scheduling a scan: a loop over steps, within a loop over chunks if work was hoisted out of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from rnnc import _ops as ops
+from rnnc._backends.cpu.loops.ir import is_equal
+from rnnc._backends.cpu.scheduling.contractions import weight_bytes
+from rnnc._backends.cpu.scheduling.sweeps import find_sweep, swept_steps
+from rnnc._ir import dims
+from rnnc._ir.dims import Dim, Expr
+from rnnc._ir.graph import Graph, Node
+from rnnc._passes.rows import independent_rows
+from rnnc._schedule import steps
+from rnnc._schedule.formulas import Formula, Literal, Read
+from rnnc._schedule.fusion import Block
+from rnnc._schedule.overwriting import update_in_place
+from rnnc._schedule.scheduler import Outermost, Scheduler, rule
+from rnnc._schedule.sizes import nominal
+from rnnc._schedule.steps import THREADS, Define, Kernel, Product, Repeat, Rows, Step
+from rnnc._schedule.views import View
+
+# Rows in one chunk's product: enough to repay the loading of its weights, few enough to stay in cache.
+_CHUNK_ROWS = (24, 192)
+
+
+@dataclass(frozen=True)
+class _Running:
+    """How many rows of a ragged batch have not finished. Those come first."""
+
+    counts: View  # for each step, or at one step; of the whole batch
+    first_row: Dim  # where the share of the batch that is in hand begins
+    rows: Expr  # in that share
+
+
+@dataclass(frozen=True)
+class _Scan:
+    """A scan, or part of one, with the memory that it works on."""
+
+    op: ops.Scan
+    constants: list[View]
+    carries: list[View]
+    sequences: list[View]
+    stacks: list[View]
+    running: _Running | None = None
+
+    def some_rows(self, rows: Expr, start: Dim, count: Dim) -> _Scan:
+        def narrowed(view: View) -> View:
+            return view.narrow(view.shape.index(rows), start, count) if rows in view.shape else view
+
+        op = self.op.renamed(lambda size: dims.substitute(size, {str(rows): count}))
+        groups = (self.constants, self.carries, self.sequences, self.stacks)
+        constants, carries, sequences, stacks = (list(map(narrowed, group)) for group in groups)
+        return _Scan(op, constants, carries, sequences, stacks)
+
+    def along_time(self, change: Callable[[View], View]) -> _Scan:
+        sequences, stacks = list(map(change, self.sequences)), list(map(change, self.stacks))
+        running = self.running and replace(self.running, counts=change(self.running.counts))
+        return replace(self, sequences=sequences, stacks=stacks, running=running)
+
+    def at_step(self, number: Dim, length: Dim) -> _Scan:
+        return self.along_time(
+            lambda view: view.select(0, length - 1 - number if self.op.reverse else number)
+        )
+
+
+@rule(ops.Scan)
+def _scan(s: Scheduler, node: Node, op: ops.Scan) -> list[Formula]:
+    constants, initial, sequences = op.groups(node.inputs)
+    carries = [s.copied(value) for value in initial]
+    stacks = [s.placement.place(y, list(range(y.type.rank))) for y in node.outputs[op.carries :]]
+    scan = _Scan(op, list(map(s.stored, constants)), carries, list(map(s.stored, sequences)), stacks)
+    if op.early_exit or op.running is not None:
+        for stack in stacks:
+            s.block.store(stack, Literal(0, stack.memory.dtype), node.source)
+
+    # Steps per chunk follow the whole batch, so that the memory for any share of it is known.
+    chunk = None if op.prologue is None else dims.minimum(_chunk_steps(op.prologue), op.length)
+    batch, rows, length = independent_rows(op), None, op.length
+    may_fork = s.context.threads > 1 and s.context.outermost is None
+    if may_fork and not op.carries and chunk is None and not node.has_effect:  # its steps are independent
+        rows = Rows(s.context.symbol("first"), s.context.symbol("rows"), length, 1)
+        scan, length = (
+            scan.along_time(partial(View.narrow, axis=0, start=rows.start, size=rows.count)),
+            rows.count,
+        )
+    elif may_fork and batch is not None:
+        least = 2 if _stays_in_cache(s, op.body, s.context.machine.l2) else 12
+        rows = Rows(s.context.symbol("first"), s.context.symbol("rows"), batch, least)
+        scan, batch = scan.some_rows(batch, rows.start, rows.count), rows.count
+
+    enclosing = s.context.outermost
+    s.context.outermost = enclosing or Outermost(s.block, steps.buffers(scan.constants))
+    loop = (
+        _steps(s, scan, length)
+        if chunk is None
+        else _chunks(s, scan, chunk, batch, rows.start if rows else 0)
+    )
+    s.context.outermost = enclosing
+    s.block.append(replace(loop, rows=rows, source=node.source))
+    return list(map(Read, carries + stacks))
+
+
+def _chunks(s: Scheduler, scan: _Scan, most: Dim, rows: Expr | None, first_row: Dim) -> Repeat:
+    op, chunk = scan.op, scan.op.chunk
+    assert chunk is not None
+    counter, start = s.context.symbol("chunk"), s.context.symbol("start")
+    done = counter * most
+    block = Block()
+    block.append(Define(chunk, dims.minimum(most, op.length - done), most))
+    block.append(Define(start, op.length - done - chunk if op.reverse else done, op.length))
+    if op.running is not None and rows is not None:
+        counts = scan.constants[op.running]
+        definitions, ours = _count_rows(s, _Running(counts.select(0, start), first_row, rows))
+        for definition in definitions:
+            block.append(definition)
+        scan = replace(scan.some_rows(rows, 0, ours), running=_Running(counts, first_row, ours))
+    scan = scan.along_time(lambda view: view.narrow(0, start, chunk))
+    assert scan.op.prologue is not None
+    hoisted = Scheduler(s.context, block, scan.op.prologue).run(scan.constants + scan.sequences)
+    block.append(_steps(s, replace(scan, sequences=hoisted), chunk, done))
+    return Repeat(counter, dims.ceildiv(op.length, most), block.steps)
+
+
+def _count_rows(s: Scheduler, running: _Running) -> tuple[list[Step], Expr]:
+    """Steps that count a share's running rows at one step, and the symbol that they give the count."""
+    total, ours, first = s.context.symbol("running"), s.context.symbol("rows"), running.first_row
+    return [
+        Define(total, running.counts, first + running.rows),
+        Define(ours, dims.minimum(dims.maximum(total - first, 0), running.rows), running.rows),
+    ], ours
+
+
+def _steps(s: Scheduler, scan: _Scan, length: Dim, done: Dim = 0) -> Repeat:
+    """Whole steps, or else sweeps where the sizes of the call favour them."""
+    whole, context = _whole_steps(s, scan, length, done), s.context
+    if (sweep := find_sweep(scan.op, context.machine)) is None:
+        return whole
+    rows = dims.product(scan.carries[sweep.carry].shape[:-1])
+    pays = sweep.pays(length, 1 if context.threads == 1 else THREADS)
+    if isinstance(rows, Expr) and independent_rows(scan.op) != rows:
+        return whole
+    body: list[Step] = []
+    unswept: Dim = 1
+    for count in range(1, sweep.most_rows + 1):
+        if (is_chosen := pays * is_equal(rows, count)) == 0:
+            continue
+        counter, choice = context.symbol("step"), context.symbol("sweeps")
+        part = (scan.some_rows(rows, 0, count) if isinstance(rows, Expr) else scan).at_step(counter, length)
+        inputs = part.constants + part.carries + part.sequences
+        if (swept := swept_steps(s, sweep, part.op, inputs, part.stacks, counter, length)) is None:
+            break
+        body += swept if is_chosen == 1 else [Define(choice, is_chosen, 1), *context.only_if(choice, swept)]
+        unswept -= 1 if is_chosen == 1 else choice
+    if not body:
+        return whole
+    body += context.only_if(unswept, [whole])
+    return Repeat(context.symbol("once"), 1, body, whole.carries, serial=whole.serial, costs_like=[whole])
+
+
+def _whole_steps(s: Scheduler, scan: _Scan, length: Dim, done: Dim) -> Repeat:
+    counter, carries = s.context.symbol("step"), scan.carries
+    scan = scan.at_step(counter, length)
+    definitions: list[Step] = []
+    if scan.running is not None:
+        definitions, ours = _count_rows(s, scan.running)
+        scan = scan.some_rows(scan.running.rows, 0, ours)
+    op = scan.op
+    following = [View.fresh(view.memory.dtype, view.shape) for view in scan.carries]
+    body = s.nested(op.body, scan.constants + scan.carries + scan.sequences, following + scan.stacks)
+    copies = update_in_place(body, zip(scan.carries, following), s.context.shared)
+    for step in () if _stays_in_cache(s, op.body, s.context.machine.l1) else body:
+        if isinstance(step, Kernel) and isinstance(step.total, Product):
+            step.total.turn, step.total.is_cold = done + counter, False
+    # Many rows are shared out once for the whole scan; a few rows of small weights make no work to share.
+    serial = independent_rows(op) is not None and _stays_in_cache(s, op.body, s.context.machine.l2 // 2)
+    only_while = carries[0] if op.early_exit else None
+    return Repeat(counter, length, definitions + body + copies, carries, only_while, serial=serial)
+
+
+def _stays_in_cache(s: Scheduler, body: Graph, cache: int) -> bool:
+    return sum(weight_bytes(node, s.context.machine) for node in body.walk()) <= cache * 3 // 4
+
+
+def _chunk_steps(prologue: Graph) -> Dim:
+    rows, depth = dims.product(max(prologue.output_types, key=lambda y: nominal(y.size)).shape[:-1]), 0
+    for node in prologue.nodes:
+        if isinstance(node.op, ops.Contract):
+            size = nominal(dims.product(node.inputs[1].type.shape[node.op.batch : -1]))
+            if size > depth:
+                rows, depth = dims.product(node.outputs[0].type.shape[node.op.batch : -1]), size
+    low, high = _CHUNK_ROWS
+    per_step = dims.substitute(rows, {str(prologue.input_types[-1].shape[0]): 1})
+    return dims.maximum(min(max(depth // 12 * 6, low), high) // per_step, 1)

@@ -1,0 +1,62 @@
+"""Keeping `fork` safe while other threads compile or stream.
+
+A compilation holds locks that are not ours to repair in a child: those of imports, of `cached_property` and
+of the source framework. So a fork waits for compilations, and new ones wait for the fork. The waits poll,
+since a lock of their own would be one more for Ctrl-C or a fork to strand.
+"""
+
+import importlib
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import get_ident
+
+_PATIENCE_SECONDS = 30  # after this the fork goes ahead, in case the compilation is waiting for it
+_POLL_SECONDS = 0.001
+
+generation = 0  # how many forks this process descends from
+_compiling: dict[object, int] = {}  # the thread of each compilation
+_forking: set[int] = set()
+
+
+@contextmanager
+def delayed() -> Iterator[None]:
+    """No other thread forks during this. It nests, and serves as a decorator too."""
+    token, thread = object(), get_ident()
+    is_nested = thread in list(_compiling.values())
+    try:
+        _compiling[token] = thread
+        while _forking - {thread} and not is_nested:
+            del _compiling[token]
+            time.sleep(_POLL_SECONDS)
+            _compiling[token] = thread
+        yield
+    finally:
+        _compiling.pop(token, None)
+
+
+def _await_compilations() -> None:
+    _forking.add(get_ident())
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while set(_compiling.values()) - {get_ident()} and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+
+
+def _enter_child() -> None:
+    global generation
+    generation += 1
+    _forking.clear()
+    for token in [token for token, thread in _compiling.items() if thread != get_ident()]:
+        del _compiling[token]
+
+
+if hasattr(os, "register_at_fork"):
+    # The hooks of these take locks that a compilation needs. The latest hook runs first, so ours is last.
+    for _name in ("logging", "concurrent.futures.thread", "rnnc._backends.cpu.codegen.llvm"):
+        importlib.import_module(_name)
+    os.register_at_fork(
+        before=_await_compilations,
+        after_in_parent=lambda: _forking.discard(get_ident()),
+        after_in_child=_enter_child,
+    )

@@ -1,0 +1,302 @@
+"""From a graph to steps. Elementwise and reshaping ops pile up in formulas until something needs memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Any, TypeVar
+
+from rnnc import _ops as ops
+from rnnc._backends.cpu.machine import Machine
+from rnnc._ir import dims
+from rnnc._ir.dims import Dim, Expr
+from rnnc._ir.graph import Graph, Node, Op, Value
+from rnnc._ops.rules import replaced
+from rnnc._schedule import formulas, steps
+from rnnc._schedule.formulas import Apply, Formula, Gather, Literal, Read, Total, map_views, views_of
+from rnnc._schedule.fusion import Block
+from rnnc._schedule.placement import Placement, piece
+from rnnc._schedule.sizes import nominal
+from rnnc._schedule.steps import Choose, Inspect, Kernel, Reduction, Repeat, Step, Update
+from rnnc._schedule.views import Buffer, View, reshaped
+
+_LARGEST_FORMULA = 64
+_WIDE_ROW = 8
+
+
+@dataclass
+class Outermost:
+    """The outermost scan that is being scheduled. Steps added to `block` run once, before it."""
+
+    block: Block
+    constants: set[Buffer]
+    packed: dict[tuple[View, int], View] = field(default_factory=dict)
+
+
+@dataclass
+class Context:
+    """What all the graphs of one program share."""
+
+    machine: Machine
+    threads: int
+    weights_overflow: bool  # whether all the weights together are too large for a core's cache
+    shared: dict[Buffer, View] = field(default_factory=dict)  # a next carry: the carry that it overwrites
+    constants: dict[object, View] = field(default_factory=dict)
+    outermost: Outermost | None = None
+    serial: count[int] = field(default_factory=count)
+
+    def symbol(self, stem: str) -> Expr:
+        return steps.local_symbol(f"{stem}{next(self.serial)}")
+
+    def only_if(self, condition: Dim, block: list[Step]) -> list[Step]:
+        """`condition` is 1 or 0."""
+        if isinstance(condition, int):
+            return block if condition else []
+        return [Repeat(self.symbol("once"), condition, block)]
+
+
+class Scheduler:
+    """Schedules one graph into `block`."""
+
+    def __init__(self, context: Context, block: Block, graph: Graph) -> None:
+        self.context = context
+        self.block = block
+        self.graph = graph
+        self.formulas: dict[Value, Formula] = {}
+        self.source = ""
+
+    def run(self, inputs: Sequence[View], targets: Sequence[View] | None = None) -> list[View]:
+        """Stores the outputs in `targets`, or wherever suits them. Gives their views."""
+        graph = self.graph
+        self.placement = Placement(graph, dict(reversed(list(zip(graph.outputs, targets or ())))))
+        self.formulas.update(zip(graph.inputs, map(Read, inputs)))
+        for node in graph.nodes:
+            self.source = node.source
+            if node.outputs and all(0 in value.type.shape for value in node.outputs) and not node.has_effect:
+                self.formulas.update((value, Literal(0, value.type.dtype)) for value in node.outputs)
+                continue
+            self.formulas.update(zip(node.outputs, RULES[type(node.op)](self, node, node.op), strict=True))
+            for value in node.outputs:
+                uses = graph.outputs.count(value) + sum(
+                    user.inputs.count(value) for user in graph.users[value]
+                )
+                formula = self.formulas[value]
+                too_long = sum(1 for _ in formulas.parts(formula)) > _LARGEST_FORMULA
+                if too_long or (uses > 1 and not _is_cheaper_repeated(formula)):
+                    self.settled(value)
+        if targets is None:
+            return [self.stored(value) for value in graph.outputs]
+        for value, target in zip(graph.outputs, targets):
+            self.write(value, target)
+        return list(targets)
+
+    def write(self, value: Value, target: View) -> None:
+        if self.formulas[value] != Read(target):
+            self.block.store(target, self.formulas[value], self.source)
+
+    def settled(self, value: Value) -> Formula:
+        """The value as a formula that costs nothing to repeat."""
+        formula = self.formulas[value]
+        return formula if isinstance(formula, Read | Literal) else Read(self.stored(value))
+
+    def stored(self, value: Value) -> View:
+        """The value in memory."""
+        formula = self.formulas[value]
+        if isinstance(formula, Read) and formula.view.buffer is not None:
+            return formula.view
+        view = self.placement.place(value, natural_order(formula, value.type.rank))
+        self.write(value, view)
+        self.formulas[value] = Read(view)
+        return view
+
+    def copied(self, value: Value) -> View:
+        """The value in row-major memory of its own."""
+        view = View.fresh(value.type.dtype, value.type.shape)
+        self.write(value, view)
+        return view
+
+    def nested(self, graph: Graph, inputs: Sequence[View], targets: Sequence[View]) -> list[Step]:
+        block = Block()
+        Scheduler(self.context, block, graph).run(inputs, targets)
+        return block.steps
+
+
+def _is_cheaper_repeated(formula: Formula) -> bool:
+    """As is x - max(x): one instruction, which could not join the kernel that makes either operand."""
+    if not isinstance(formula, Apply) or formulas.cost(formula) > 1:
+        return False
+    views = [operand.view for operand in formula.operands if isinstance(operand, Read)]
+    stretched = [any(step == 0 and size != 1 for size, step in zip(v.shape, v.strides)) for v in views]
+    return sorted(stretched) == [False, True] and not any(view.is_movable for view in views)
+
+
+def natural_order(formula: Formula, rank: int) -> list[int]:
+    """The order in memory of the formula's largest operand, so that a layout lasts from layer to layer."""
+
+    def weight(view: View) -> tuple[bool, int]:
+        size = dims.product(size for size, stride in zip(view.shape, view.strides) if stride != 0)
+        return not view.is_movable, nominal(size)
+
+    views = [part.view for part in formulas.parts(formula) if isinstance(part, Read) and part.view.buffer]
+    if not views or any(isinstance(part, Gather) for part in formulas.parts(formula)):
+        return list(range(rank))
+    largest = max(views, key=weight)
+    # A number for each row, spread over its features, tells nothing; and there may be just one row.
+    is_spread = rank > 1 and largest.strides[-1] == 0 and dims.at_least(largest.shape[-1], _WIDE_ROW)
+    return list(range(rank)) if is_spread else largest.order()
+
+
+Rule = Callable[[Scheduler, Node, Any], Sequence[Formula]]
+RULES: dict[type[Op], Rule] = {}
+R = TypeVar("R", bound=Rule)
+
+
+def rule(op: type[Op]) -> Callable[[R], R]:
+    def register(function: R) -> R:
+        RULES[op] = function
+        return function
+
+    return register
+
+
+@rule(ops.Constant)
+def _constant(s: Scheduler, node: Node, op: ops.Constant) -> list[Formula]:
+    if op.array.size == 1 or not any(op.array.strides):
+        return [Literal(op.array.flat[0].item(), node.outputs[0].type.dtype)]
+    if op not in s.context.constants:
+        s.context.constants[op] = View.constant(op.array)
+    return [Read(s.context.constants[op])]
+
+
+@rule(ops.Size)
+def _size(s: Scheduler, node: Node, op: ops.Size) -> list[Formula]:
+    return [Read(View(None, op.size, (), ()))]
+
+
+@rule(ops.Iota)
+def _iota(s: Scheduler, node: Node, op: ops.Iota) -> list[Formula]:
+    return [Read(View.dense(None, (op.count,)))]
+
+
+@rule(ops.Elementwise)
+def _elementwise(s: Scheduler, node: Node, op: ops.Elementwise) -> list[Formula]:
+    return [Apply(op.function, tuple(s.formulas[value] for value in node.inputs), node.outputs[0].type.dtype)]
+
+
+@rule(ops.Broadcast)
+def _broadcast(s: Scheduler, node: Node, op: ops.Broadcast) -> list[Formula]:
+    return [map_views(s.settled(node.inputs[0]), lambda view: view.broadcast(op.shape))]
+
+
+@rule(ops.Transpose)
+def _transpose(s: Scheduler, node: Node, op: ops.Transpose) -> list[Formula]:
+    return [map_views(s.formulas[node.inputs[0]], lambda view: view.transpose(op.order))]
+
+
+@rule(ops.Slice)
+def _slice(s: Scheduler, node: Node, op: ops.Slice) -> list[Formula]:
+    return [map_views(s.formulas[node.inputs[0]], lambda v: v.narrow(op.axis, op.start, op.count, op.step))]
+
+
+@rule(ops.Window)
+def _window(s: Scheduler, node: Node, op: ops.Window) -> list[Formula]:
+    def windowed(view: View) -> View:
+        stride = view.strides[op.axis]
+        strides = (*replaced(view.strides, op.axis, stride * op.stride), stride * op.dilation)
+        return replace(view, shape=node.outputs[0].type.shape, strides=strides)
+
+    return [map_views(s.settled(node.inputs[0]), windowed)]
+
+
+@rule(ops.Reshape)
+def _reshape(s: Scheduler, node: Node, op: ops.Reshape) -> list[Formula]:
+    (x,) = node.inputs
+
+    def fits() -> bool:
+        return all(view.reshape(op.shape) is not None for view in views_of(s.formulas[x]))
+
+    if not fits():
+        s.settled(x)
+    if fits():
+        return [map_views(s.formulas[x], lambda view: reshaped(view, op.shape))]
+    home = s.placement.place(node.outputs[0], list(range(len(op.shape))))
+    if (target := home.reshape(x.type.shape)) is None:
+        return [Read(View.dense(s.copied(x).buffer, op.shape))]
+    s.write(x, target)
+    return [Read(home)]
+
+
+@rule(ops.Concat)
+def _concat(s: Scheduler, node: Node, op: ops.Concat) -> list[Formula]:
+    largest = max(node.inputs, key=lambda value: nominal(value.type.size))
+    whole = s.placement.whole(node, natural_order(s.formulas[largest], largest.type.rank))
+    for index, value in enumerate(node.inputs):
+        s.write(value, piece(node, whole, index))
+    return [Read(whole)]
+
+
+@rule(ops.Pad)
+def _pad(s: Scheduler, node: Node, op: ops.Pad) -> list[Formula]:
+    (x,) = node.inputs
+    rest = whole = s.placement.whole(node, natural_order(s.formulas[x], x.type.rank))
+    s.write(x, piece(node, whole, 0))
+    for axis in whole.order():
+        before, size = op.before[axis], x.type.shape[axis]
+        for margin in (rest.narrow(axis, 0, before), rest.narrow(axis, before + size, op.after[axis])):
+            s.block.store(margin, Literal(op.value, x.type.dtype), node.source)
+        rest = rest.narrow(axis, before, size)
+    return [Read(whole)]
+
+
+@rule(ops.Take)
+def _take(s: Scheduler, node: Node, op: ops.Take) -> list[Formula]:
+    x, positions = node.inputs
+    table = s.stored(x)
+    before, after = table.shape[: op.axis], table.shape[op.axis + 1 :]
+    position = s.settled(positions) if before + after else s.formulas[positions]
+    position = map_views(position, lambda view: view.insert(len(view.shape), after).insert(0, before))
+    first = table.select(op.axis, 0).insert(op.axis, positions.type.shape)
+    return [Gather(first, position, table.strides[op.axis], table.shape[op.axis])]
+
+
+@rule(ops.Scatter)
+def _scatter(s: Scheduler, node: Node, op: ops.Scatter) -> list[Formula]:
+    x, positions, updates = node.inputs
+    operands = s.stored(positions), s.stored(updates)
+    target = s.placement.whole(node, list(range(x.type.rank)))
+    s.write(x, target)
+    s.block.append(Update(target, *operands, op.combine, node.source))
+    return [Read(target)]
+
+
+@rule(ops.Reduce)
+def _reduce(s: Scheduler, node: Node, op: ops.Reduce) -> list[Formula]:
+    (x,), (y,) = node.inputs, node.outputs
+    neutral = op.neutral(x.type.dtype)
+    if 0 in x.type.shape:
+        return [Literal(neutral, x.type.dtype)]
+    kept = [axis for axis in range(x.type.rank) if axis not in op.axes]
+    order = [kept.index(axis) for axis in natural_order(s.formulas[x], x.type.rank) if axis in kept]
+    formula = map_views(s.formulas[x], lambda view: view.transpose([*kept, *op.axes]))
+    total = Reduction(op.function, neutral, tuple(x.type.shape[axis] for axis in op.axes), formula)
+    target = s.placement.place(y, order)
+    s.block.append(Kernel(y.type.shape, [(target, Total(y.type.dtype))], node.source, total))
+    return [Read(target)]
+
+
+@rule(ops.Check)
+@rule(ops.Measure)
+def _inspect(s: Scheduler, node: Node, op: ops.Check | ops.Measure) -> list[Formula]:
+    s.block.append(Inspect(op, s.stored(node.inputs[0]), node.source))
+    if isinstance(op, ops.Measure):
+        s.placement.unmeasured -= op.size.symbols
+    return []
+
+
+@rule(ops.Cond)
+def _cond(s: Scheduler, node: Node, op: ops.Cond) -> list[Formula]:
+    condition, *operands = map(s.stored, node.inputs)
+    targets = [s.placement.place(value, list(range(value.type.rank))) for value in node.outputs]
+    s.block.append(Choose(condition, *(s.nested(graph, operands, targets) for graph in op.graphs)))
+    return list(map(Read, targets))

@@ -1,0 +1,207 @@
+"""The schedule: kernels on views, in order, within loops, branches and forks.
+
+Every element of a buffer is written once per pass through its block, so a step depends only on the steps
+that write what it reads. Carries are the exception, and only their own `Repeat` updates them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from rnnc._ir import dims
+from rnnc._ir.dims import Dim, Expr, Shape
+from rnnc._ops import Check, Measure
+from rnnc._schedule.formulas import Formula, views_of
+from rnnc._schedule.views import Buffer, View
+
+THREADS = dims.from_atom(dims.Symbol("$threads", 1))  # within a `Fork`: how many each kernel may use
+
+
+@dataclass
+class Reduction:
+    """Folds `formula`, whose shape is the kernel's followed by `depth`."""
+
+    function: str
+    neutral: float | int
+    depth: Shape
+    formula: Formula
+
+
+@dataclass
+class Product:
+    """As `Contract`. A packed `right` is [*batch, panel, *depth, column within the panel]."""
+
+    left: View
+    right: View
+    batch: int
+    depth: int
+    packed: bool
+    turn: Dim = 0  # on odd turns the columns are walked backwards, to begin with what is still in cache
+    is_cold: bool = False  # whether other weights push these out of the core's cache between uses
+    is_far: bool = False  # whether `right` is part of weights of `Machine.far_bytes` or more
+
+    @property
+    def depth_shape(self) -> Shape:
+        return self.left.shape[-self.depth :]
+
+
+@dataclass(eq=False)
+class Kernel:
+    """For each element of `shape`: works out `total`, then each formula in turn, then stores them.
+
+    A formula may read a view that an earlier one is stored to. That never goes through memory.
+    """
+
+    shape: Shape
+    stores: list[tuple[View, Formula]]
+    source: str
+    total: Reduction | Product | None = None
+    unstored: set[View] = field(default_factory=set)  # results that no other step reads
+
+    def loads(self) -> list[View]:
+        """The views of the kernel's own shape that come from memory."""
+        made = {view for view, _ in self.stores}
+        return [view for _, formula in self.stores for view in views_of(formula) if view not in made]
+
+    def operands(self) -> list[View]:
+        if isinstance(self.total, Product):
+            return [self.total.left, self.total.right]
+        return [] if self.total is None else views_of(self.total.formula)
+
+    def results(self) -> list[View]:
+        return [view for view, _ in self.stores if view not in self.unstored]
+
+
+@dataclass(eq=False)
+class Update:
+    """target[positions[i]] is combined with updates[i], in place."""
+
+    target: View
+    positions: View
+    updates: View
+    combine: str
+    source: str
+
+
+@dataclass(eq=False)
+class Inspect:
+    """A `Check` or a `Measure` of the integers in `view`."""
+
+    op: Check | Measure
+    view: View
+    source: str
+
+
+@dataclass(eq=False)
+class Define:
+    """Names a size for the rest of the block. `limit` bounds it, for the memory plan."""
+
+    symbol: Expr
+    value: Dim | View
+    limit: Dim
+
+
+@dataclass(eq=False)
+class Repeat:
+    counter: Expr
+    count: Dim
+    body: list[Step]
+    carries: list[View] = field(default_factory=list)  # the body may update them under other names
+    only_while: View | None = None
+    rows: Rows | None = None  # set on a scan whose rows are independent
+    serial: bool = False  # whether its kernels are too small ever to be shared among threads
+    source: str = ""
+    # Stands for it in estimates, if it picks between ways to do the work.
+    costs_like: list[Step] | None = None
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A scan works on `count` rows from `start`, of `total`. Its `Fork` sets the two symbols."""
+
+    start: Expr
+    count: Expr
+    total: Dim
+    least: int  # the fewest rows that are worth a thread of their own
+
+
+@dataclass(eq=False)
+class Choose:
+    condition: View
+    then: list[Step]
+    otherwise: list[Step]
+
+
+@dataclass(eq=False)
+class Fork:
+    """Scans that need nothing from one another. Threads share out the scans, and then their rows."""
+
+    scans: list[Repeat]
+
+    def __post_init__(self) -> None:
+        self.blocks: list[list[Step]] = [[scan] for scan in self.scans]
+
+
+Step: TypeAlias = Kernel | Update | Inspect | Define | Repeat | Choose | Fork
+
+
+def blocks_of(step: Step) -> list[list[Step]]:
+    match step:
+        case Repeat():
+            return [step.body]
+        case Choose():
+            return [step.then, step.otherwise]
+        case Fork():
+            return step.blocks
+    return []
+
+
+def walk(block: list[Step]) -> Iterator[Step]:
+    for step in block:
+        yield step
+        for inner in blocks_of(step):
+            yield from walk(inner)
+
+
+def own_reads(step: Step) -> list[View]:
+    """What the step reads itself, leaving aside the steps within it."""
+    match step:
+        case Kernel():
+            return step.loads() + step.operands()
+        case Update():
+            return [step.target, step.positions, step.updates]
+        case Inspect(view=view) | Choose(condition=view) | Define(value=View() as view):
+            return [view]
+        case Repeat():
+            return step.carries
+    return []
+
+
+def own_writes(step: Step) -> list[View]:
+    match step:
+        case Kernel():
+            return step.results()
+        case Update():
+            return [step.target]
+        case Repeat():
+            return step.carries
+    return []
+
+
+def buffers(views: list[View]) -> set[Buffer]:
+    return {view.buffer for view in views if view.buffer is not None}
+
+
+def reads(step: Step) -> set[Buffer]:
+    return buffers([view for inner in walk([step]) for view in own_reads(inner)])
+
+
+def writes(step: Step) -> set[Buffer]:
+    return buffers([view for inner in walk([step]) for view in own_writes(inner)])
+
+
+def local_symbol(name: str) -> Expr:
+    """A counter or size of the compiler's own. No model's symbol can hold a $."""
+    return dims.from_atom(dims.Symbol(f"${name}", 0))
