@@ -3,6 +3,9 @@
 import numpy as np
 
 from rnnc import _trace as t
+from rnnc._backends import Settings, build
+from rnnc._backends.cpu import targets
+from rnnc._backends.cpu.backend import Cpu
 from rnnc._ir.dims import symbol
 from rnnc._ir.program import Branch, Port, Program
 from rnnc._ir.types import FLOAT, TensorType
@@ -26,6 +29,10 @@ def program_of(function, *types, hints=None):
     arguments = Branch("dict", tuple(range(len(inputs))), tuple(port.name for port in inputs))
     results = 0 if len(outputs) == 1 else Branch("tuple", tuple(range(len(outputs))))
     return Program(graph, guards, inputs, outputs, arguments, results)
+
+
+def executable_of(program, threads=None, target=None, checksum=None, in_place=None):
+    return build(Cpu(target or targets.host()), program, Settings(threads, in_place or {}), checksum)
 
 
 def assert_close(got, expected, tolerance=2e-5):

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from rnnc import _archive
-from rnnc._backends.cpu.pool import default_threads
 from rnnc._errors import InputError, UnsupportedError
+from rnnc._host.processors import default_threads
 from rnnc._ir.dims import Shape
 from rnnc._ir.program import Program
 from rnnc._ir.types import Array

@@ -12,6 +12,7 @@ from helpers import assert_close, program_of, tensor_type
 
 from rnnc import _batching, _ops
 from rnnc import _trace as t
+from rnnc._backends import backend_for
 from rnnc._library import indexing
 from rnnc._library.activations import softmax
 from rnnc._library.recurrent import length_mask, rnn
@@ -113,10 +114,9 @@ def random_program(seed):
 
 
 def interpreted(program, calls):
-    """As much of an engine as a `Batcher` needs."""
-    executable = SimpleNamespace(run=lambda inputs: calls.append(1) or interpret(program, *inputs))
+    """As much of an executable as a `Batcher` needs."""
     return SimpleNamespace(
-        _program=program, _executable=executable, _nest=lambda y: y[0], _output_names=["y"]
+        backend=backend_for(), run=lambda inputs: calls.append(1) or interpret(program, *inputs)
     )
 
 
@@ -125,7 +125,7 @@ def test_random_models():
     for seed in SEEDS:
         program, calls, random = random_program(seed), [], np.random.default_rng(seed)
         sequences = [random.standard_normal((length, 2), "f4") for length in LENGTHS]
-        results = Batcher(interpreted(program, calls), "x1", None, "time", "batch").run(sequences, 8)
+        results = Batcher(program, interpreted(program, calls), "x1", None, "time", "batch").run(sequences, 8)
         for y, x in zip(results, sequences, strict=True):
             try:
                 assert_close(y, interpret(program, x[None], [len(x)])[0][0], 1e-9)

@@ -20,7 +20,7 @@ from onnx_models import model_of
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import rnnc
-from rnnc._backends.cpu.pool import default_threads
+from rnnc._host.processors import default_threads
 
 ROOT = Path(__file__).parents[2]
 LOCAL = {

@@ -4,9 +4,8 @@ import ctypes
 import mmap
 
 import numpy as np
-from helpers import assert_close, program_of
+from helpers import assert_close, executable_of, program_of
 
-from rnnc._backends.cpu.executable import Executable
 from rnnc._ir import dims
 from rnnc._ir.types import BOOL, INT
 from rnnc._reference import interpret
@@ -58,7 +57,7 @@ def assert_matches(executable, arrays, tolerance=2e-5):
 
 
 def check(function, *types, sizes=({},), threads=1, target=None, tolerance=2e-5):
-    executable = Executable(program_of(function, *types), threads, target)
+    executable = executable_of(program_of(function, *types), threads, target)
     for seed, each in enumerate(sizes):
         assert_matches(executable, inputs_for(executable.program, each, seed), tolerance)
     return executable

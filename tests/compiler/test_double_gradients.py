@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from helpers import assert_close, program_of, tensor_type
+from helpers import assert_close, executable_of, program_of, tensor_type
 from nn.support import gradients
 
 from rnnc import _trace as t
-from rnnc._backends.cpu.executable import Executable
 from rnnc._ir.types import DType
 from rnnc._library import indexing
 
@@ -57,7 +56,7 @@ def test_gradients_are_pytorchs(name, dtype, tolerance):
     tensors = [torch.tensor(x, requires_grad=True) for x in arrays]
     with torch.enable_grad():
         expected = torch.autograd.grad(theirs(*tensors).sin().sum(), tensors)
-    for got, wanted in zip(Executable(program, 1).run(arrays), expected, strict=True):
+    for got, wanted in zip(executable_of(program, 1).run(arrays), expected, strict=True):
         assert got.dtype == dtype
         assert_close(got, wanted, tolerance)
 
@@ -65,4 +64,4 @@ def test_gradients_are_pytorchs(name, dtype, tolerance):
 @pytest.mark.parametrize("name", ["float16", "bfloat16"])
 def test_a_cast_to_a_half_float_passes_the_gradient_on(name):
     program = program_of(lambda x: gradients(t.sum(t.rounded_to(x, name) * 3), [x]), tensor_type(2))
-    assert Executable(program, 1).run([np.float32([0.1, -7])])[0].tolist() == [3, 3]
+    assert executable_of(program, 1).run([np.float32([0.1, -7])])[0].tolist() == [3, 3]

@@ -5,11 +5,10 @@ import numpy as np
 import pytest
 import torch
 from compiler.native import check
-from helpers import program_of, tensor_type
+from helpers import executable_of, program_of, tensor_type
 
 from rnnc import _trace as t
 from rnnc._backends.cpu import targets
-from rnnc._backends.cpu.executable import Executable
 from rnnc._library import activations, convolution, indexing, recurrent
 from rnnc._trace.tensor import apply
 
@@ -34,7 +33,7 @@ REFERENCES = {
 
 def native(function, *arrays, target=None):
     types = [tensor_type("n", dtype=t.DOUBLE if x.dtype == np.float64 else t.FLOAT) for x in arrays]
-    executable = Executable(program_of(function, *types), 1, target and targets.named(target))
+    executable = executable_of(program_of(function, *types), 1, target and targets.named(target))
     return executable.run(list(arrays))[0]
 
 

@@ -1,15 +1,14 @@
 import numpy as np
 import pytest
 from compiler.native import assert_matches, check, weights
-from helpers import program_of, tensor_type
+from helpers import executable_of, program_of, tensor_type
 
 from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._backends.cpu import targets
-from rnnc._backends.cpu.executable import Executable
+from rnnc._backends.cpu.lowering import RULES
 from rnnc._ir.types import BOOL, DOUBLE, FLOAT, INT
 from rnnc._library import activations, convolution, norms, pooling
-from rnnc._schedule.scheduler import RULES
 from rnnc._trace.tensor import apply
 
 HOST = targets.host()
@@ -98,7 +97,7 @@ def test_elementwise_functions_on_special_values(name, dtype, target):
     dtypes = [BOOL, dtype, dtype] if name == "select" else [dtype] * arity
     arrays = [a.ravel() for a in np.meshgrid(*(np.array(SPECIAL[d], d.numpy) for d in dtypes))]
     program = program_of(lambda *xs: apply(name, *xs), *(tensor_type("N", dtype=d) for d in dtypes))
-    (got,) = Executable(program, 1, target).run(arrays)
+    (got,) = executable_of(program, 1, target).run(arrays)
     with np.errstate(all="ignore"):
         expected = ops.FUNCTIONS[name].reference(*(a.astype("f8") if a.dtype == "f4" else a for a in arrays))
     if got.dtype.kind == "f":
@@ -112,7 +111,7 @@ def test_nan_passes_through_clips_and_maxima():
     program = program_of(
         lambda x: (t.relu(x), t.clip(x, -1, 2), t.max(x, 1), t.min(x, 0)), tensor_type(2, "N")
     )
-    assert_matches(Executable(program, 1), [x])
+    assert_matches(executable_of(program, 1), [x])
 
 
 @every_target

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 from compiler.graphs import random_function
 from compiler.native import assert_matches, inputs_for, weights
-from helpers import assert_close, program_of, tensor_type
+from helpers import assert_close, executable_of, program_of, tensor_type
 
 from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._backends.cpu import lowering, targets
-from rnnc._backends.cpu.executable import Executable
 from rnnc._backends.cpu.loops import ir
 from rnnc._backends.cpu.lowering import lower
 from rnnc._backends.cpu.passes.pipeline import optimise
@@ -188,7 +187,7 @@ def test_ragged_rows_in_any_order(threads):
         mask = recurrent.length_mask(lengths, x.shape[0])
         return *lstm(x, mask=mask), *lstm(x, seed=1, mask=mask, reverse=True)
 
-    executable = Executable(program_of(model, SEQUENCE, tensor_type("B", dtype=t.INT)), threads)
+    executable = executable_of(program_of(model, SEQUENCE, tensor_type("B", dtype=t.INT)), threads)
     generator = np.random.default_rng(0)
     for steps, rows in [(1, 1), (30, 2), (50, 9), (12, 40)]:
         assert_matches(executable, [weights(steps, rows, 20), generator.integers(0, steps + 1, rows)])
@@ -197,7 +196,7 @@ def test_ragged_rows_in_any_order(threads):
 def test_winograd_keeps_float32_accuracy_at_every_remainder():
     program = program_of(lambda x: conv(x, 48), tensor_type("B", 64, "H", "W"))
     assert all_of(optimise(program), ops.Contract)[-1].inputs[1].type.shape == (6, 6, 64, 48)
-    executable = Executable(program, 1)
+    executable = executable_of(program, 1)
     for shape in [(1, 64, 1, 2), (2, 64, 4, 5), (1, 64, 6, 8), (3, 64, 11, 18)]:
         assert_matches(executable, [abs(weights(*shape))], 5e-6)
 

@@ -1,11 +1,10 @@
 import numpy as np
 import pytest
 from compiler.native import assert_matches, check, inputs_for, weights
-from helpers import assert_close, program_of, tensor_type
+from helpers import assert_close, executable_of, program_of, tensor_type
 
 from rnnc import InputError
 from rnnc import _trace as t
-from rnnc._backends.cpu.executable import Executable
 from rnnc._library import norms, recurrent
 from rnnc._reference import interpret
 
@@ -43,7 +42,7 @@ def test_stacked_bidirectional_lstm(hidden, threads):
 def test_masked_rows_keep_their_state_whatever_the_padding_holds(reverse, threads):
     types = tensor_type("T", "B", 19), tensor_type("T", "B", dtype=t.BOOL)
     program = program_of(lambda x, mask: lstm(x, 40, mask=mask, reverse=reverse), *types)
-    executable = Executable(program, threads)
+    executable = executable_of(program, threads)
     generator = np.random.default_rng(0)
     for sizes, share in zip(SIZES + SIZES, [0.7, 0.5, 0.7, 0.4, 0.0, 1.0, 0.05, 1.0]):
         mask = generator.random((sizes["T"], sizes["B"])) < share
@@ -157,7 +156,7 @@ def test_a_bad_id_in_a_step_is_reported_with_its_layer():
                 lambda s, i: ([s[0] + t.take(table, i[0], wrap=False, what="id")], []), [table[0]], [ids]
             )[0]
 
-    executable = Executable(program_of(model, tensor_type("T", dtype=t.INT)), 1)
+    executable = executable_of(program_of(model, tensor_type("T", dtype=t.INT)), 1)
     with pytest.raises(InputError, match=r"decoder\.embed: id 1000000000000 is out of range.*0 to 9"):
         executable.run([np.array([1, 10**12, -5])])
     assert_matches(executable, [np.array([1, 9, 0])])
@@ -167,7 +166,7 @@ def test_a_guard_on_a_measured_size_ends_the_call():
     def model(x, count):
         return t.narrow(x, 0, 0, t.measure(count, x.shape[0], "count"))[2]
 
-    executable = Executable(program_of(model, tensor_type("T", 3), tensor_type(dtype=t.INT)), 1)
+    executable = executable_of(program_of(model, tensor_type("T", 3), tensor_type(dtype=t.INT)), 1)
     assert_matches(executable, [weights(5, 3), np.array(3)])
     with pytest.raises(InputError, match="count = 2"):
         executable.run([weights(5, 3), np.array(2)])
@@ -195,7 +194,7 @@ def test_outputs_stored_over_inputs(threads):
     program = program_of(
         model, tensor_type("T", "B", 4), tensor_type(70, 4), tensor_type(4, 4), tensor_type(40)
     )
-    executable = Executable(program, threads, in_place={0: 1, 1: 2, 2: 3})
+    executable = executable_of(program, threads, in_place={0: 1, 1: 2, 2: 3})
     for sizes in SIZES:
         arrays = [0.3 * x for x in inputs_for(program, sizes)]
         expected = interpret(program, *arrays)
@@ -207,7 +206,7 @@ def test_a_window_longer_than_any_measured_length_is_refused():
     def model(x, count):
         return 2 * t.windows(t.narrow(x, 0, 0, t.measure(count, x.shape[0], "longest", 1)), 0, 5)
 
-    executable = Executable(program_of(model, tensor_type("T"), tensor_type(dtype=t.INT)))
+    executable = executable_of(program_of(model, tensor_type("T"), tensor_type(dtype=t.INT)))
     assert_matches(executable, [weights(9), np.array(7)])
     with pytest.raises(InputError, match="longest"):
         executable.run([weights(2), np.array(2)])

@@ -3,11 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from compiler.native import assert_matches, check, weights
-from helpers import program_of, tensor_type
+from helpers import executable_of, program_of, tensor_type
 
 from rnnc import _trace as t
 from rnnc._backends.cpu import targets
-from rnnc._backends.cpu.executable import Executable
 from rnnc._backends.cpu.machine import Machine
 from rnnc._backends.cpu.scheduling import scans
 from rnnc._library import recurrent
@@ -78,7 +77,7 @@ def test_the_longest_rows_of_a_ragged_batch(swept, most_rows, reverse):
     def model(x, mask):
         return layer(recurrent.lstm, x, 5 * BLOCK, 4, 2, mask=mask, reverse=reverse)
 
-    executable = Executable(
+    executable = executable_of(
         program_of(model, tensor_type("T", "B", 9), tensor_type("T", "B", dtype=t.BOOL)), 1
     )
     mask = np.arange(70)[:, None] < [9, 66, 0, 45]
@@ -93,7 +92,7 @@ def test_a_nan_stays_in_its_row(swept, most_rows):
 
     x = weights(1, 8, 2, 9)[0]
     x[2, 1, 0] = np.nan
-    y, _ = Executable(program_of(model, tensor_type("T", "B", 9)), 1).run([x])
+    y, _ = executable_of(program_of(model, tensor_type("T", "B", 9)), 1).run([x])
     np.testing.assert_array_equal(np.isnan(y).any(2), np.arange(8)[:, None] >= [8, 2])
     assert swept == [True] * most_rows
 

@@ -16,7 +16,7 @@ import rnnc
 from rnnc import _archive
 from rnnc._api import import_program
 from rnnc._backends.cpu import targets
-from rnnc._backends.cpu.image import llvm_text, lowered
+from rnnc._backends.cpu.backend import Cpu
 
 MARK = "Zq"  # in every name, to show where a name has gone
 NAMES = [
@@ -50,7 +50,7 @@ def model_named(name):
 
 def llvm_of(name):
     program, target = import_program(model_named(name)), targets.host()
-    return llvm_text(program, lowered(program, 1, target), target)
+    return Cpu(target).llvm_text(program, Cpu(target).lowered(program, 1))
 
 
 def is_plain(text):

@@ -32,20 +32,20 @@ def compiled(monkeypatch):
 
 
 def test_code_is_compiled_once(compiled):
-    first, second = (cache.cached_object(TEXT, targets.host()) for _ in range(2))
+    first, second = (llvm.cached_object(TEXT, targets.host()) for _ in range(2))
     assert compiled == [TEXT]
     assert first == second == llvm.compile_object(TEXT, targets.host())
 
 
 def test_whatever_changes_the_code_changes_the_key(compiled, monkeypatch):
     target = targets.named("baseline")
-    cache.cached_object(TEXT, target)
-    cache.cached_object(TEXT.replace("42", "43"), target)
+    llvm.cached_object(TEXT, target)
+    llvm.cached_object(TEXT.replace("42", "43"), target)
     for change in ({"cpu": "znver3"}, {"features": "+avx"}, {"triple": "x86_64-unknown-freebsd"}):
-        cache.cached_object(TEXT, replace(target, **change))
+        llvm.cached_object(TEXT, replace(target, **change))
     for setting in ("VERSION", "PIPELINE"):
         monkeypatch.setattr(llvm, setting, "another")
-        cache.cached_object(TEXT, target)
+        llvm.cached_object(TEXT, target)
     assert len(compiled) == 7
 
 
@@ -60,10 +60,10 @@ def test_any_damage_is_a_miss(folder):
 
 
 def test_damaged_code_is_replaced(folder, compiled):
-    code = cache.cached_object(TEXT, targets.host())
+    code = llvm.cached_object(TEXT, targets.host())
     (entry,) = folder.iterdir()
     entry.write_bytes(entry.read_bytes()[:-1])
-    assert [cache.cached_object(TEXT, targets.host()) for _ in range(2)] == [code, code]
+    assert [llvm.cached_object(TEXT, targets.host()) for _ in range(2)] == [code, code]
     assert len(compiled) == 2
 
 
@@ -117,7 +117,7 @@ def test_off_writes_nothing(tmp_path, monkeypatch, compiled):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("RNNC_CACHE", "off")
-    assert cache.cached_object(TEXT, targets.host()) == cache.cached_object(TEXT, targets.host())
+    assert llvm.cached_object(TEXT, targets.host()) == llvm.cached_object(TEXT, targets.host())
     assert (len(compiled), os.listdir(tmp_path)) == (2, [])
 
 
@@ -133,7 +133,7 @@ def test_a_home_that_cannot_be_written_works(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.delenv("RNNC_CACHE")
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
-    assert cache.cached_object(TEXT, targets.host()) == llvm.compile_object(TEXT, targets.host())
+    assert llvm.cached_object(TEXT, targets.host()) == llvm.compile_object(TEXT, targets.host())
 
 
 def test_a_failed_write_leaves_nothing_behind(folder):

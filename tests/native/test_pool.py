@@ -13,6 +13,7 @@ from native_code import COUNTING, Caller, run_python
 
 from rnnc._backends.cpu import pool, pool_code, targets
 from rnnc._backends.cpu.codegen import llvm
+from rnnc._host import processors
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc or CPU affinity")
 
@@ -125,7 +126,7 @@ def test_sixteen_threads_on_one_core():
         from rnnc._backends.cpu import pool
 
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        assert pool.default_threads() == 1
+        assert processors.default_threads() == 1
         Caller.of_team(16).check_rounds(16, 20_000)
     """)
 
@@ -206,8 +207,8 @@ def test_cgroup_quotas(membership, files, cores, tmp_path):
     for name, content in {**files, "membership": membership}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
-    assert pool._quota(tmp_path / "membership", tmp_path) == cores
+    assert processors._quota(tmp_path / "membership", tmp_path) == cores
 
 
 def test_default_threads_is_within_the_machine():
-    assert 1 <= pool.default_threads() <= os.cpu_count()
+    assert 1 <= processors.default_threads() <= os.cpu_count()

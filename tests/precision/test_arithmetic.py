@@ -5,13 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from compiler.test_kernels import TARGETS
-from helpers import assert_close, program_of, tensor_type
+from helpers import assert_close, executable_of, program_of, tensor_type
 from precision.networks import noise
 
 from rnnc._backends.cpu import targets
+from rnnc._backends.cpu.backend import Cpu
 from rnnc._backends.cpu.codegen import llvm
-from rnnc._backends.cpu.executable import Executable
-from rnnc._backends.cpu.image import llvm_text, lowered
 from rnnc._ir.rounding import channel_codes
 from rnnc._passes.precision import round_weights
 
@@ -58,7 +57,7 @@ def over_junk(executable, x):
 @pytest.mark.parametrize("target", TARGETS + WITH_VNNI, ids=lambda target: target.name)
 def test_every_count_of_rows_on_every_vector_width(target, precision):
     weights = uneven(131, 19).T / 64
-    executable = Executable(product(weights, precision), 1, target)
+    executable = executable_of(product(weights, precision), 1, target)
     for rows in ROWS:
         x = uneven(rows, len(weights))
         assert_right(over_junk(executable, x), x, weights, precision)
@@ -68,7 +67,7 @@ def test_every_count_of_rows_on_every_vector_width(target, precision):
 @pytest.mark.parametrize("shape", [(333, 1201), (301, 45)], ids=["by columns", "by rows"])
 def test_threads(shape, precision):
     weights = noise(*shape)
-    executable = Executable(product(weights, precision), 3)
+    executable = executable_of(product(weights, precision), 3)
     for rows in (1, 4, 7, 200):
         x = uneven(rows, len(weights))
         assert_right(over_junk(executable, x), x, weights, precision)
@@ -78,7 +77,7 @@ def test_threads(shape, precision):
 def test_a_row_owes_nothing_to_its_neighbours(precision):
     weights, x = noise(67, 35), uneven(9, 67)
     x[1], x[3, 66], x[5, 0] = 0, np.nan, np.inf
-    executable = Executable(product(weights, precision), 1)
+    executable = executable_of(product(weights, precision), 1)
     y = executable.run([x])[0]
     assert not y[1].any()
     assert np.isnan(y[3]).all()
@@ -91,7 +90,7 @@ def test_a_row_owes_nothing_to_its_neighbours(precision):
 def test_the_largest_sums_do_not_saturate():
     weights, x = np.sign(noise(4099, 5)), np.ones((2, 4099), np.float32)
     weights[:, 0], weights[:, 1], x[1] = 1, -1, -1
-    assert_right(Executable(product(weights, "int8"), 1).run([x])[0], x, weights, "int8")
+    assert_right(executable_of(product(weights, "int8"), 1).run([x])[0], x, weights, "int8")
 
 
 @pytest.mark.parametrize(
@@ -100,14 +99,14 @@ def test_the_largest_sums_do_not_saturate():
 def test_weights_that_the_type_cannot_hold_stay_wide(precision, odd):
     weights, x = noise(64, 40), noise(3, 64)
     weights[5, 0] = odd
-    y = Executable(product(weights, precision), 1).run([x])[0]
+    y = executable_of(product(weights, precision), 1).run([x])[0]
     assert_close(y[:, 0], x @ weights[:, 0])
     assert_close(y[:, 1:], x @ weights[:, 1:])
 
 
 def test_tiny_weights_are_not_flushed_by_float16():
     weights, x = noise(64, 40) * 1e-8, noise(3, 64)
-    assert_close(Executable(product(weights, "float16"), 1).run([x])[0], x @ weights)
+    assert_close(executable_of(product(weights, "float16"), 1).run([x])[0], x @ weights)
 
 
 def test_rounding_twice_changes_nothing():
@@ -135,5 +134,5 @@ def test_rounding_twice_changes_nothing():
 )
 def test_the_instruction_for_the_job_is_used(target, precision, instruction):
     program = product(noise(64, 64), precision)
-    text = llvm.assembly(llvm_text(program, lowered(program, 1, target), target), target)
+    text = llvm.assembly(Cpu(target).llvm_text(program, Cpu(target).lowered(program, 1)), target)
     assert instruction in text

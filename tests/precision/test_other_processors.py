@@ -5,14 +5,13 @@ from dataclasses import replace
 import emulation
 import numpy as np
 import pytest
-from helpers import assert_close, program_of, tensor_type
+from helpers import assert_close, executable_of, program_of, tensor_type
 from precision.networks import NETWORKS, case, noise
 from precision.test_arithmetic import ROWS, assert_right, product, uneven
 
 from rnnc import _trace as t
 from rnnc._backends.cpu import bridge, targets
-from rnnc._backends.cpu.executable import Executable
-from rnnc._backends.cpu.image import build_image
+from rnnc._backends.cpu.backend import Cpu
 from rnnc._ir import dims
 from rnnc._ir.binding import bind_sizes
 from rnnc._reference import interpret
@@ -44,12 +43,13 @@ int main(void) {
 
 def emulated(program, name, folder):
     """A function from the one input to the first output."""
-    image = build_image(program, 1, targets.named(name))
+    cpu = Cpu(targets.named(name))
+    image = cpu.image_of(program, cpu.lowered(program, 1))
     items, data = bridge.layout()
     binary = emulation.link(image.code, f"#define ITEMS {items}\n#define DATA {data}\n{DRIVER}", folder)
 
     def call(x):
-        sizes, interface = bind_sizes(program, [x.shape]), image.interface
+        sizes, interface = bind_sizes(program, [x.shape]), image.manifest
         outputs = [np.full([dims.evaluate(d, sizes) for d in y], np.nan, x.dtype) for y in interface.largest]
         workspace = np.full(dims.evaluate(interface.workspace, sizes), 0xFF, np.uint8)
         frame = np.array([0, 0, *(sizes[name] for name in interface.symbols)], np.int64)
@@ -104,5 +104,5 @@ def test_whole_models_on_the_narrowest_and_widest_vectors(name, precision, lanes
     program, x, expected = case(name, precision)
     narrowest = targets.named(targets.runnable_names()[-1])
     widest = replace(targets.host(), machine=targets.named("avx512").machine)
-    (y,) = Executable(program, 1, narrowest if lanes == 4 else widest).run([x])
+    (y,) = executable_of(program, 1, narrowest if lanes == 4 else widest).run([x])
     assert_close(y, expected, TOLERANCES[precision])

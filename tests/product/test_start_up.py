@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import assert_close, program_of, tensor_type
+from helpers import assert_close, executable_of, program_of, tensor_type
 
 import rnnc
 from rnnc import _archive
 from rnnc import _trace as t
-from rnnc._backends.cpu import image, targets
-from rnnc._backends.cpu.executable import Executable
+from rnnc._backends import building
+from rnnc._backends.cpu import targets
 
 X = np.arange(12, dtype=np.float32).reshape(4, 3)
 
@@ -20,8 +20,8 @@ def builds(tmp_path, monkeypatch):
     """An empty cache, and a list that grows whenever a program is compiled."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("RNNC_CACHE", str(tmp_path / "cache"))
-    calls, build = [], image.build_image
-    monkeypatch.setattr(image, "build_image", lambda *given: calls.append(given) or build(*given))
+    calls, build = [], building._compiled
+    monkeypatch.setattr(building, "_compiled", lambda *given: calls.append(given) or build(*given))
     return calls
 
 
@@ -34,7 +34,7 @@ def test_only_another_file_threads_or_compiler_compile_again(builds, monkeypatch
         _archive.write(scaling(factor), "model")
         assert_close(rnnc.load("model", threads)(X), X * [factor, 1, 2])
         assert len(builds) == count
-    monkeypatch.setattr(image, "_compiler_fingerprint", lambda: "another release")
+    monkeypatch.setattr(building, "_compiler_fingerprint", lambda: "another release")
     rnnc.load("model", 1)
     assert len(builds) == 4
 
@@ -42,7 +42,7 @@ def test_only_another_file_threads_or_compiler_compile_again(builds, monkeypatch
 def test_another_target_compiles_again(builds):
     host = targets.host()
     for target in (host, replace(host, machine=replace(host.machine, lanes=4, l2=12345)), host):
-        assert_close(Executable(scaling(3), 1, target, checksum="same").run([X])[0], X * [3, 1, 2])
+        assert_close(executable_of(scaling(3), 1, target, checksum="same").run([X])[0], X * [3, 1, 2])
     assert len(builds) == 2
 
 
@@ -52,7 +52,7 @@ def test_loading_works_without_an_entry(obstacle, builds, tmp_path, monkeypatch)
     if obstacle == "off":
         monkeypatch.setenv("RNNC_CACHE", "off")
     if obstacle == "huge":
-        monkeypatch.setattr(image, "_MOST_CACHED_WEIGHTS", 4)
+        monkeypatch.setattr(building, "_MOST_CACHED_WEIGHTS", 4)
     rnnc.load("model", 1)
     for entry in (tmp_path / "cache").iterdir() if obstacle == "damage" else ():
         entry.write_bytes(entry.read_bytes()[:-1])

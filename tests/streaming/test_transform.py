@@ -2,11 +2,10 @@
 
 import numpy as np
 import pytest
-from helpers import assert_close, program_of, tensor_type
+from helpers import assert_close, executable_of, program_of, tensor_type
 
 import rnnc
 from rnnc import _trace as t
-from rnnc._backends.cpu.executable import Executable
 from rnnc._library import activations, indexing, norms
 from rnnc._library.convolution import conv, conv_transpose
 from rnnc._library.pooling import pool
@@ -178,7 +177,7 @@ class StreamsOf:
     def __init__(self, function, batch="batch"):
         self.program = program_of(function, tensor_type(batch, C, "time"))
         step = streamed(self.program)
-        self._stepper = Stepper(self.program, step, Executable(step.program, 1))
+        self._stepper = Stepper(self.program, step, executable_of(step.program, 1))
 
     def stream(self, batch):
         return rnnc.Stream(self._stepper, batch)

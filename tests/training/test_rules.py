@@ -2,14 +2,13 @@
 
 import numpy as np
 import pytest
-from helpers import assert_close, program_of, tensor_type
+from helpers import assert_close, executable_of, program_of, tensor_type
 from nn.support import gradients
 
 from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._autodiff import Differentiator, stop_gradient
 from rnnc._autodiff.tape import BODY_RULES, RULES
-from rnnc._backends.cpu.executable import Executable
 from rnnc._ir import dims
 from rnnc._library import activations, convolution, indexing, norms, pooling, recurrent
 from rnnc._reference import Interpreter, interpret
@@ -37,7 +36,7 @@ def assert_gradients(function, *shapes, sizes=SIZES, native=False):
     types = [tensor_type(*shape) for shape in shapes]
     program = program_of(loss_and_gradients(function), *types)
     forward = program_of(lambda *inputs: weighted_sum(function(*inputs)), *types).graph
-    executable = Executable(program, 2) if native else None
+    executable = executable_of(program, 2) if native else None
     random = np.random.default_rng(0)
     for each in sizes:
         arrays = [random.normal(size=[each.get(n, n) for n in shape]).astype("f4") for shape in shapes]

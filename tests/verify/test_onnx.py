@@ -9,7 +9,7 @@ import pytest
 from onnx import numpy_helper
 
 import rnnc
-from rnnc._backends.cpu.executable import Executable
+from rnnc._backends.cpu.executable import CpuExecutable
 from rnnc._cli import main
 
 TEXT = """
@@ -72,7 +72,7 @@ def test_a_reverse_pass_that_reads_padding():
 
 
 def test_a_fault_in_native_code_is_told_from_one_in_the_graph(monkeypatch):
-    run = Executable.run
+    run = CpuExecutable.run
 
     def faulty(self, inputs, into=None):
         results = run(self, inputs, into)
@@ -80,7 +80,7 @@ def test_a_fault_in_native_code_is_told_from_one_in_the_graph(monkeypatch):
             y[2:] += 0.01
         return results
 
-    monkeypatch.setattr(Executable, "run", faulty)
+    monkeypatch.setattr(CpuExecutable, "run", faulty)
     divergence = rnnc.verify(build(), rnnc.compile(build())).divergence
     assert (divergence.layer, divergence.step) == ("gru", 2)
     assert "native code" in divergence.detail

@@ -9,7 +9,7 @@ from torch import nn
 from verify.planted import Model, frames
 
 import rnnc
-from rnnc._backends.cpu.executable import Executable
+from rnnc._backends.cpu.executable import CpuExecutable
 
 
 def casting(m, x):
@@ -133,6 +133,6 @@ def test_an_engine_may_not_lose_digits_that_the_source_keeps(monkeypatch):
     x = 1000 + torch.rand(300, 8, generator=torch.Generator().manual_seed(0)).round()
     engine = rnnc.compile(Phase(), (x,))
     assert rnnc.verify(Phase(), engine, (x,)).ok
-    run = Executable.run
-    monkeypatch.setattr(Executable, "run", lambda *arguments: [y + 0.125 for y in run(*arguments)])
+    run = CpuExecutable.run
+    monkeypatch.setattr(CpuExecutable, "run", lambda *arguments: [y + 0.125 for y in run(*arguments)])
     assert not rnnc.verify(Phase(), engine, (x,)).ok

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from rnnc._backends.cpu import targets
 from rnnc._backends.cpu.profiling import LayerCost, layer_costs, peak_rate
 from rnnc._cli import files, peers, sources
 from rnnc._cli.peers import PEERS, Call
@@ -121,7 +122,7 @@ def _show_layers(engine: Engine, feeds: Mapping[str, Array], seconds: float) -> 
     arrays, _ = engine._converter.arrays(engine._signature.from_names(feeds))
     with progress("Timing each layer"):
         costs = layer_costs(engine._program, arrays, seconds)
-        peak = peak_rate(engine._executable.target)
+        peak = peak_rate(targets.host())
     whole = LayerCost(sum(x.seconds for x in costs.values()), sum(x.operations for x in costs.values()))
     if not whole.seconds:
         return

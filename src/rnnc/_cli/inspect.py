@@ -8,9 +8,8 @@ from typing import Annotated
 
 import typer
 
-from rnnc._backends.cpu import targets
+from rnnc._backends.cpu.backend import default_backend
 from rnnc._backends.cpu.codegen import llvm
-from rnnc._backends.cpu.image import llvm_text, lowered
 from rnnc._backends.cpu.loops.printing import loop_lines
 from rnnc._backends.cpu.passes.pipeline import optimise
 from rnnc._cli import sources
@@ -72,11 +71,11 @@ def command(
 def _stage_lines(program: Program, stage: Stage, threads: int) -> Iterable[str]:
     if stage is Stage.GRAPH:
         return graph_lines(optimise(program), [port.name for port in program.inputs])
-    target = targets.host()
-    module = lowered(program, threads, target)
+    cpu = default_backend()
+    module = cpu.lowered(program, threads)
     if stage is Stage.LOOPS:
         return loop_lines(module.entry)
-    return llvm.assembly(llvm_text(program, module, target), target).expandtabs().splitlines()
+    return llvm.assembly(cpu.llvm_text(program, module), cpu.target).expandtabs().splitlines()
 
 
 def show_ports(program: Program) -> None:

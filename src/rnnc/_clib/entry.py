@@ -15,11 +15,13 @@ from rnnc._backends.cpu.loops.ir import Address, Code
 from rnnc._backends.cpu.loops.report import HEADER_WORDS
 from rnnc._backends.cpu.lowering import Module
 from rnnc._clib.interface import Interface, Status
+from rnnc._host.allocation import ALIGNMENT
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Expr
 from rnnc._ir.graph import Guard
 from rnnc._ir.types import BOOL, FLOAT, INT
-from rnnc._schedule.memory import ALIGNMENT, aligned
+from rnnc._schedule.memory import aligned
+from rnnc._schedule.sizes import ANY
 
 FIXED_POINTERS = ["status", "sizes", "layout", "state", "weights", "workspace", ir.TEAM]
 _ROOM = dims.from_atom(dims.Symbol("$room", -1))  # the caller's bytes of workspace; -1 asks for the layout
@@ -86,12 +88,12 @@ def _finish(code: Code, status: Status) -> None:
 
 def _read_sizes(code: Code, interface: Interface) -> None:
     for index, size in enumerate(interface.given):
-        found = code.let("found", ir.Load(Address("sizes", index, INT)), ir.ANY)
+        found = code.let("found", ir.Load(Address("sizes", index, INT)), ANY)
         for _ in code.when(ir.Compute("lt", (ir.Ramp(found), ir.Ramp(int(dims.lower_bound(size)))), BOOL, 1)):
             _finish(code, Status.BAD_SIZES)
         code.add(ir.Let(size, found))
     if interface.clock is not None and interface.phase is not None:
-        found = code.let("found", ir.Load(Address("state", 0, INT)), ir.ANY)
+        found = code.let("found", ir.Load(Address("state", 0, INT)), ANY)
         last = interface.clock.warm_up + interface.clock.period - 1
         code.add(ir.Let(interface.phase, dims.minimum(dims.maximum(found, 0), last) + 1))
 

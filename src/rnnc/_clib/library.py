@@ -12,9 +12,9 @@ import numpy as np
 
 from rnnc._archive.atomic import replacing
 from rnnc._backends.cpu import targets
+from rnnc._backends.cpu.backend import Cpu
 from rnnc._backends.cpu.codegen import llvm
 from rnnc._backends.cpu.codegen.emit import emit_module
-from rnnc._backends.cpu.image import lowered
 from rnnc._backends.cpu.targets import Target
 from rnnc._clib.entry import entry_function
 from rnnc._clib.example import example
@@ -47,7 +47,7 @@ def export_library(
     cpu = _target(target)
     step = streamed(program, time_axis, batch_axis) if stream else None
     interface = describe(name, step.program if step else program, threads, step)
-    module = lowered(interface.program, threads, cpu)
+    module = Cpu(cpu).lowered(interface.program, threads)
     weights = np.zeros(module.weights.bytes, np.uint8)
     module.weights.fill(weights)
     most_bytes = 1 << (30 if cpu.architecture == "wasm32" else 46)

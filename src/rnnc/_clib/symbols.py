@@ -5,8 +5,8 @@ import numpy as np
 from rnnc._backends.cpu.codegen.emit import ENTRY
 from rnnc._backends.cpu.targets import Target
 from rnnc._clib.interface import Interface, Status
+from rnnc._host.allocation import ALIGNMENT
 from rnnc._ir.types import Array
-from rnnc._schedule.memory import ALIGNMENT
 
 _ESCAPES = np.array([f"\\{byte:02X}" for byte in range(256)], "S3")
 

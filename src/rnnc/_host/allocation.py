@@ -6,8 +6,8 @@ from contextlib import suppress
 import numpy as np
 
 from rnnc._ir.types import Array
-from rnnc._schedule.memory import ALIGNMENT
 
+ALIGNMENT = 64  # a cache line, and the widest vector
 _HUGE_PAGE = 2 << 20
 _MEMORY_OF_CALLS = 16
 

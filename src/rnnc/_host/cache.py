@@ -12,9 +12,6 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from rnnc._backends.cpu.codegen import llvm
-from rnnc._backends.cpu.targets import Target
-
 MAX_BYTES = 256 << 20
 MAX_ENTRIES = 2048
 
@@ -22,16 +19,6 @@ _ENTRY = ".rnnc-entry"  # the folder may be one of the user's own, so only these
 _PARTIAL = ".rnnc-partial"
 _ABANDONED_SECONDS = 3600
 _CHECKSUM_BYTES = 32
-
-
-def cached_object(text: str, target: Target) -> bytes:
-    """What `llvm.compile_object` gives, from the cache if it is there."""
-    key = "\n".join(("object", llvm.VERSION, llvm.PIPELINE, target.triple, target.cpu, target.features, text))
-    data = read(key)
-    if data is None:
-        data = llvm.compile_object(text, target)
-        write(key, data)
-    return data
 
 
 def read(key: str) -> bytes | None:

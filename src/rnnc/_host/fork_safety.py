@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import get_ident
+from typing import Any
 
 _PATIENCE_SECONDS = 30  # after this the fork goes ahead, in case the compilation is waiting for it
 _POLL_SECONDS = 0.001
@@ -18,6 +19,13 @@ _POLL_SECONDS = 0.001
 generation = 0  # how many forks this process descends from
 _compiling: dict[object, int] = {}  # the thread of each compilation
 _forking: set[int] = set()
+_locks: list[Any] = []
+_held: dict[int, list[Any]] = {}  # those of `_locks` that each forking thread took
+
+
+def hold_across_forks(lock: Any) -> None:
+    """For a lock that a child would otherwise inherit from another thread, with nobody to release it."""
+    _locks.append(lock)
 
 
 @contextmanager
@@ -41,10 +49,21 @@ def _await_compilations() -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while set(_compiling.values()) - {get_ident()} and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
+    held = _held[get_ident()] = []
+    for lock in list(_locks):
+        lock.acquire()
+        held.append(lock)
+
+
+def _end_fork() -> None:
+    for lock in _held.pop(get_ident(), ()):
+        lock.release()
+    _forking.discard(get_ident())
 
 
 def _enter_child() -> None:
     global generation
+    _end_fork()
     generation += 1
     _forking.clear()
     for token in [token for token, thread in _compiling.items() if thread != get_ident()]:
@@ -53,10 +72,10 @@ def _enter_child() -> None:
 
 if hasattr(os, "register_at_fork"):
     # The hooks of these take locks that a compilation needs. The latest hook runs first, so ours is last.
-    for _name in ("logging", "concurrent.futures.thread", "rnnc._backends.cpu.codegen.llvm"):
+    for _name in ("logging", "concurrent.futures.thread"):
         importlib.import_module(_name)
     os.register_at_fork(
         before=_await_compilations,
-        after_in_parent=lambda: _forking.discard(get_ident()),
+        after_in_parent=_end_fork,
         after_in_child=_enter_child,
     )

@@ -10,6 +10,7 @@ from numpy import ndarray  # a lookup in NumPy's module is slow enough to show i
 
 from rnnc._errors import InputError
 from rnnc._host import memory
+from rnnc._host.arrays import HOST_ARRAYS, ArrayKind, DeviceArray
 from rnnc._importers.options import is_count
 from rnnc._ir.program import Port
 from rnnc._ir.types import BOOL, INT, Array, DType
@@ -24,7 +25,10 @@ AsTorch: TypeAlias = bool | tuple[Any, ...]
 class Converter:
     """Converts the values of a list of input ports, and those of a list of output ports."""
 
-    def __init__(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
+    def __init__(
+        self, inputs: Sequence[Port], outputs: Sequence[Port], kind: ArrayKind = HOST_ARRAYS
+    ) -> None:
+        self._kind, self._borrow = kind, kind.borrow
         self._inputs = [(port, _unchecked_type(port)) for port in inputs]
         self._narrow = [
             (index, np.dtype(port.dtype))
@@ -33,39 +37,43 @@ class Converter:
         ]
         self._squeezed = [(index, port.squeezed) for index, port in enumerate(outputs) if port.squeezed]
 
-    def arrays(self, values: Sequence[Any]) -> tuple[list[Array], AsTorch]:
+    def arrays(self, values: Sequence[Any]) -> tuple[list[DeviceArray], AsTorch]:
         """One array per input port, and what `results` needs to know of the values."""
-        arrays: list[Array] = []
+        arrays: list[DeviceArray] = []
         from_torch: AsTorch = False
         for port, ready in self._inputs:
-            value = values[len(arrays)]
+            value, is_tensor = values[len(arrays)], False
             if type(value) is not ndarray:
                 torch = sys.modules.get("torch")
-                if torch is not None and isinstance(value, torch.Tensor):
+                if is_tensor := torch is not None and isinstance(value, torch.Tensor):
                     from_torch = from_torch or True
-                    try:
-                        value = value.numpy()
-                    except (TypeError, RuntimeError):
-                        if value.requires_grad:
-                            from_torch = (*tracked(from_torch), value)
-                        value = _from_torch(value, port)
-                else:
-                    value = convert(value, port)
-            usable = value.dtype is ready and value.flags.num & _READABLE == _READABLE
-            arrays.append(value if usable else convert(value, port))
+            array = self._borrow(value, ready)
+            if array is None:
+                if is_tensor and value.requires_grad and sys.modules["torch"].is_grad_enabled():
+                    from_torch = (*tracked(from_torch), value)
+                (array,) = self._kind.from_host(
+                    [convert(_from_torch(value, port) if is_tensor else value, port)]
+                )
+            arrays.append(array)
         return arrays, from_torch
 
-    def results(self, arrays: list[Array], as_torch: AsTorch) -> list[Any]:
+    def results(self, arrays: list[DeviceArray], as_torch: AsTorch) -> list[Any]:
         """The outputs with their ports' types. Takes `arrays` over."""
+        kind = self._kind
+        if self._narrow or self._squeezed:
+            arrays = kind.from_host(self._as_declared(kind.to_host(arrays)))
+        if not as_torch:
+            return kind.to_host(arrays)
+        tensors = kind.to_torch(arrays)
+        return tensors if as_torch is True else refusing_backward(tensors, as_torch)
+
+    def _as_declared(self, arrays: list[Array]) -> list[Array]:
         for index, dtype in self._narrow:
             arrays[index] = arrays[index].astype(dtype)
         for index, axes in self._squeezed:
             shape = arrays[index].shape
             arrays[index] = arrays[index].squeeze(tuple(axis for axis in axes if shape[axis] == 1))
-        if not as_torch:
-            return arrays
-        tensors = [*map(sys.modules["torch"].from_numpy, arrays)]
-        return tensors if as_torch is True else refusing_backward(tensors, as_torch)
+        return arrays
 
 
 def tracked(as_torch: AsTorch) -> tuple[Any, ...]:
@@ -142,7 +150,7 @@ def _as_array(value: Any, port: Port) -> Array:
 
 
 def _from_torch(tensor: Any, port: Port) -> Array:
-    """For tensors that track gradients, live on another device, or have a type that NumPy lacks."""
+    """The tensor may track gradients, live on another device, or have a type that NumPy lacks."""
     try:
         tensor = tensor.detach()
         if tensor.is_floating_point() and tensor.element_size() < 4:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from rnnc import _archive
-from rnnc._backends.cpu.executable import Executable
+from rnnc._backends import DEFAULT_DEVICE, Settings, backend_for, build
 from rnnc._errors import InputError
 from rnnc._host import fork_safety
 from rnnc._ir.program import Program
@@ -14,7 +14,7 @@ from rnnc._runtime.arrays import Converter, count_of
 from rnnc._runtime.nesting import Signature, nester
 from rnnc._runtime.sequences import Batcher
 from rnnc._runtime.specs import TensorSpec, specs, summary
-from rnnc._runtime.stepper import Stepper, stepper_for
+from rnnc._runtime.stepper import Steppers
 from rnnc._runtime.stream import Stream
 from rnnc._streaming import AxisChoice
 
@@ -27,18 +27,23 @@ class Engine:
 
     __module__ = "rnnc"
 
-    def __init__(self, program: Program, threads: int | None = None, _checksum: str | None = None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        threads: int | None = None,
+        _checksum: str | None = None,
+        _device: str = DEFAULT_DEVICE,
+    ) -> None:
         if not isinstance(program, Program):
             raise InputError("an Engine is not made directly; use rnnc.compile(model) or rnnc.load(path)")
         self._program = program
         self._threads = threads
-        self._is_loaded = _checksum is not None
-        self._executable = Executable(program, threads, checksum=_checksum)
+        self._executable = build(backend_for(_device), program, Settings(threads), _checksum)
+        self._steppers = Steppers(self._executable, is_cached=_checksum is not None)
         self._signature = Signature(program.arguments, program.inputs, program.pins or ())
-        self._converter = Converter(program.inputs, program.outputs)
+        self._converter = Converter(program.inputs, program.outputs, self._executable.backend.arrays)
         self._nest = nester(program.results)
         self._output_names = [port.name for port in program.outputs]
-        self._steppers: dict[str, Stepper] = {}  # by the choice of axes
         self._batchers: dict[str, Batcher] = {}  # by the options of `map`
 
     @property
@@ -118,7 +123,7 @@ class Engine:
             UnsupportedError: A layer needs later frames, or the total length.
             InputError: The batch does not fit the model, or an axis is in doubt.
         """
-        return Stream(stepper_for(self, time_axis, batch_axis), batch)
+        return Stream(self._steppers.get(time_axis, batch_axis), batch)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a file that `rnnc.load` opens on any CPU. It replaces `path` whole or not at all."""
@@ -126,7 +131,9 @@ class Engine:
 
     def _batcher(self, lengths: Any, mask: Any, time_axis: AxisChoice, batch_axis: AxisChoice) -> Batcher:
         key = repr(options := (lengths, mask, time_axis, batch_axis))
-        return self._batchers.get(key) or self._batchers.setdefault(key, Batcher(self, *options))
+        return self._batchers.get(key) or self._batchers.setdefault(
+            key, Batcher(self._program, self._executable, *options)
+        )
 
     def _with_every_axis(self) -> "Engine":
         """The same code, with outputs of the graph's own rank where the model ends in squeeze()."""
@@ -135,8 +142,8 @@ class Engine:
         outputs = tuple(replace(port, squeezed=None) for port in self._program.outputs)
         twin = object.__new__(Engine)
         vars(twin).update(vars(self))
-        twin._program, twin._steppers, twin._batchers = replace(self._program, outputs=outputs), {}, {}
-        twin._converter = Converter(self._program.inputs, outputs)
+        twin._program, twin._batchers = replace(self._program, outputs=outputs), {}
+        twin._converter = Converter(self._program.inputs, outputs, self._executable.backend.arrays)
         return twin
 
     def __copy__(self) -> "Engine":
@@ -146,12 +153,12 @@ class Engine:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (_archive.to_bytes(self._program), self._threads)
+        return _unpickle, (_archive.to_bytes(self._program), self._threads, self._executable.backend.device)
 
     def __repr__(self) -> str:
         return f"<rnnc.Engine {summary(self.inputs, self.outputs)}>"
 
 
 @fork_safety.delayed()
-def _unpickle(data: bytes, threads: int | None) -> Engine:
-    return Engine(_archive.from_bytes(data, "the pickled engine"), threads)
+def _unpickle(data: bytes, threads: int | None, device: str) -> Engine:
+    return Engine(_archive.from_bytes(data, "the pickled engine"), threads, _device=device)

@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from rnnc._backends import Executable
 from rnnc._batching import Proof, batch_size_of, prove, time_sizes_of, with_length_per_row
 from rnnc._errors import InputError
 from rnnc._host import fork_safety, memory
@@ -14,14 +15,11 @@ from rnnc._ir import dims
 from rnnc._ir.binding import bind_sizes, check_guards, evaluated
 from rnnc._ir.dims import Dim, Expr, Shape
 from rnnc._ir.graph import Graph, Value
-from rnnc._ir.program import Branch
+from rnnc._ir.program import Branch, Program
 from rnnc._ir.types import BOOL, INT, Array
 from rnnc._runtime.arrays import AsTorch, Converter
-from rnnc._runtime.nesting import Signature, required_values
+from rnnc._runtime.nesting import Signature, nester, required_values
 from rnnc._streaming import AxisChoice
-
-if TYPE_CHECKING:
-    from rnnc._runtime.engine import Engine
 
 
 @dataclass(slots=True)
@@ -37,19 +35,21 @@ class Batcher:
     """An engine with one choice of `Engine.map`'s options, and the proofs that were sought for it."""
 
     def __init__(
-        self, engine: "Engine", lengths: Any, mask: Any, time_axis: AxisChoice, batch_axis: AxisChoice
+        self,
+        program: Program,
+        executable: Executable,
+        lengths: Any,
+        mask: Any,
+        time_axis: AxisChoice,
+        batch_axis: AxisChoice,
     ) -> None:
-        program = self._program = engine._program
         if required := required_values(program.arguments):
             raise InputError(
                 f"sequences hold only tensors, and the model has no default of {required}; "
                 f"compile it with pin={required}"
             )
-        self._executable, self._nest, self._output_names = (
-            engine._executable,
-            engine._nest,
-            engine._output_names,
-        )
+        self._program, self._executable, self._nest = program, executable, nester(program.results)
+        self._output_names = [port.name for port in program.outputs]
         self._lengths, self._mask = self._input_named("lengths", lengths), self._input_named("mask", mask)
         self._batch = batch_size_of(program, batch_axis, self._lengths)
         if self._lengths is not None and self._batch is not None:
@@ -205,7 +205,8 @@ class Batcher:
         """For each sequence, the outputs of a run of its own. A batch that is refused runs in halves."""
         sizes = batch[0].sizes | {str(self._batch): len(batch)}
         try:
-            outputs = self._executable.run(self._stacked(batch, sizes, proof))
+            kind = self._executable.backend.arrays
+            outputs = kind.to_host(self._executable.run(kind.from_host(self._stacked(batch, sizes, proof))))
             if proof is None or len(batch) == 1:
                 return [outputs]
             rows = _rows(outputs, proof, sizes, [x.sizes for x in batch], self._batch)

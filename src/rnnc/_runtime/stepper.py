@@ -3,25 +3,23 @@
 import math
 from collections.abc import Mapping, Sequence
 from threading import Lock
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from rnnc import _archive
-from rnnc._backends.cpu.executable import Executable
+from rnnc._backends import Executable, Settings, backend_for, build
 from rnnc._errors import InputError, UnsupportedError
 from rnnc._host import fork_safety, memory
+from rnnc._host.arrays import ArrayKind, DeviceArray
 from rnnc._ir import dims
 from rnnc._ir.binding import bind_sizes, evaluated
 from rnnc._ir.program import Branch, Program, Tree
-from rnnc._ir.types import Array, TensorType
+from rnnc._ir.types import TensorType
 from rnnc._runtime.arrays import Converter
 from rnnc._runtime.nesting import Signature, nester
 from rnnc._streaming import AxisChoice, Streamed, streamed
-
-if TYPE_CHECKING:
-    from rnnc._runtime.engine import Engine
 
 _building = Lock()  # lest every thread that opens an engine's first stream compile the step
 
@@ -29,18 +27,18 @@ _building = Lock()  # lest every thread that opens an engine's first stream comp
 class Buffers:
     """Sets of state arrays of given shapes. A step writes into a spare set and leaves the old one here."""
 
-    __slots__ = ("__weakref__", "layout", "sizes", "spare")
+    __slots__ = ("__weakref__", "kind", "layout", "sizes", "spare")
 
-    def __init__(self, types: Sequence[TensorType], sizes: Mapping[str, int]) -> None:
-        self.sizes = sizes
+    def __init__(self, types: Sequence[TensorType], sizes: Mapping[str, int], kind: ArrayKind) -> None:
+        self.sizes, self.kind = sizes, kind
         self.layout = [(evaluated(x.shape, sizes), x.dtype.numpy) for x in types]
-        self.spare: list[list[Array]] = []
+        self.spare: list[list[DeviceArray]] = []
         with memory.reserved(2 * self._bytes(), self._described()):  # a step reads one set and writes another
             pass
 
-    def zeros(self) -> list[Array]:
+    def zeros(self) -> list[DeviceArray]:
         try:
-            return [np.zeros(shape, dtype) for shape, dtype in self.layout]
+            return [self.kind.zeros(shape, dtype) for shape, dtype in self.layout]
         except MemoryError:
             raise memory.refusal(self._described(), self._bytes()) from None
 
@@ -64,6 +62,7 @@ class Stepper:
         program = streamed.program
         self._source, self._choices = source, choices
         self.streamed, self.executable, self.clock = streamed, executable, streamed.clock
+        self.kind = executable.backend.arrays
         input_names, output_names = (
             [port.name for port in side] for side in (program.inputs, program.outputs)
         )
@@ -75,7 +74,7 @@ class Stepper:
         self.inputs = [program.inputs[index] for index in self.taken]
         self.outputs = [program.outputs[index] for index in self.given]
         self.output_names = [port.name for port in self.outputs]
-        self.blank: list[Array | None] = [None] * len(program.outputs)
+        self.blank: list[DeviceArray | None] = [None] * len(program.outputs)
         # Where each input of the step is among the chunk's arrays, then the state's, then the phase.
         places = [*self.taken, *self.takers, len(program.inputs) - 1]
         order = [places.index(index) for index in range(len(program.inputs))]
@@ -91,7 +90,7 @@ class Stepper:
         self.signature = Signature(
             arguments if isinstance(arguments, Branch) else Branch("dict", ()), self.inputs
         )
-        self.converter = Converter(self.inputs, self.outputs)
+        self.converter = Converter(self.inputs, self.outputs, self.kind)
         results = _only(source.results, self.given, unwrap=True)
         self.nest = nester(Branch("tuple", ()) if results is None else results)
 
@@ -116,13 +115,14 @@ class Stepper:
         self._buffers: WeakValueDictionary[tuple[int, ...], Buffers] = WeakValueDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (_archive.to_bytes(self._source), self.executable.threads_asked, self._choices)
+        code = self.executable
+        return _unpickle, (_archive.to_bytes(self._source), code.backend.device, code.settings, self._choices)
 
     def buffers(self, sizes: Mapping[str, int]) -> Buffers:
         key = tuple(sizes.get(name, 0) for name in (str(self.streamed.batch), *self.symbols))
-        return self._buffers.get(key) or self._buffers.setdefault(key, Buffers(self.types, sizes))
+        return self._buffers.get(key) or self._buffers.setdefault(key, Buffers(self.types, sizes, self.kind))
 
-    def sizes_of(self, arrays: Sequence[Array]) -> dict[str, int]:
+    def sizes_of(self, arrays: Sequence[DeviceArray]) -> dict[str, int]:
         """The sizes that a chunk's arrays give."""
         for port, type, array in zip(self.inputs, self.input_types, arrays):
             if array.ndim != type.rank:
@@ -131,7 +131,7 @@ class Stepper:
                 )
         return {name: arrays[index].shape[axis] for name, (index, axis) in self._axes.items()}
 
-    def check_next_shapes(self, arrays: Sequence[Array], state: Sequence[Array]) -> None:
+    def check_next_shapes(self, arrays: Sequence[DeviceArray], state: Sequence[DeviceArray]) -> None:
         sizes = self.sizes_of(arrays)
         for name, type, array in zip(self.names, self._next_types, state):
             if (shape := evaluated(type.shape, sizes)) != array.shape:
@@ -140,7 +140,7 @@ class Stepper:
                     f"{list(shape)}; a stream's state keeps one shape, so give a chunk of another size"
                 )
 
-    def results_of_no_frames(self, inputs: Sequence[Array]) -> list[Array]:
+    def results_of_no_frames(self, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
         """For carried state, which such a chunk leaves alone. The step's counts of frames need one frame."""
         program, time = self.streamed.program, self.streamed.time
         sizes = bind_sizes(program, [x.shape for x in inputs], may_be_empty=True)
@@ -150,7 +150,8 @@ class Stepper:
         ]
         if all(0 in shape and {item.name for item in dims.symbols(*shape)} <= set(sizes) for shape in shapes):
             return [
-                np.empty(evaluated(tuple(x), sizes), y.dtype.numpy) for x, y in zip(shapes, self.output_types)
+                self.kind.zeros(evaluated(tuple(x), sizes), y.dtype.numpy)
+                for x, y in zip(shapes, self.output_types)
             ]
         if self.clock is not None:
             raise InputError(
@@ -172,27 +173,34 @@ class Stepper:
         return taken.with_shape(tuple(a if is_known(a) else b for a, b in zip(taken.shape, given.shape)))
 
 
-def stepper_for(engine: "Engine", time_axis: AxisChoice, batch_axis: AxisChoice) -> Stepper:
-    """Built on first use, and kept by the engine."""
-    key = repr((time_axis, batch_axis))
-    if key not in engine._steppers:
-        with fork_safety.delayed(), _building:
-            if key not in engine._steppers:
-                source = engine._program
-                step = streamed(source, time_axis, batch_axis)
-                code = engine._executable
-                if not source.state:
-                    checksum = _archive.checksum(step.program) if engine._is_loaded else None
-                    code = Executable(step.program, engine._threads, checksum=checksum)
-                engine._steppers[key] = Stepper(source, step, code, (time_axis, batch_axis))
-    return engine._steppers[key]
+class Steppers:
+    """An engine's steppers, each built on first use. With `is_cached`, their code goes in the disk cache."""
+
+    def __init__(self, whole: Executable, is_cached: bool) -> None:
+        self._whole, self._is_cached = whole, is_cached
+        self._built: dict[str, Stepper] = {}  # by the choice of axes
+
+    def get(self, time_axis: AxisChoice, batch_axis: AxisChoice) -> Stepper:
+        key = repr(choices := (time_axis, batch_axis))
+        if key not in self._built:
+            with fork_safety.delayed(), _building:
+                if key not in self._built:
+                    code, source = self._whole, self._whole.program
+                    step = streamed(source, *choices)
+                    if not source.state:
+                        checksum = _archive.checksum(step.program) if self._is_cached else None
+                        code = build(code.backend, step.program, code.settings, checksum)
+                    self._built[key] = Stepper(source, step, code, choices)
+        return self._built[key]
 
 
 @fork_safety.delayed()
-def _unpickle(data: bytes, threads: int | None, choices: tuple[AxisChoice, AxisChoice]) -> Stepper:
+def _unpickle(
+    data: bytes, device: str, settings: Settings, choices: tuple[AxisChoice, AxisChoice]
+) -> Stepper:
     source = _archive.from_bytes(data, "the pickled stream")
     step = streamed(source, *choices)
-    return Stepper(source, step, Executable(step.program, threads), choices)
+    return Stepper(source, step, build(backend_for(device), step.program, settings), choices)
 
 
 def _only(tree: Tree, ports: Sequence[int], unwrap: bool) -> Tree | None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from rnnc._errors import InputError, UnsupportedError
 from rnnc._host import fork_safety
+from rnnc._host.arrays import DeviceArray
 from rnnc._ir import dims
 from rnnc._ir.program import Port
 from rnnc._ir.types import Array
@@ -32,7 +33,7 @@ class Stream:
         self._stepper, self._batch = stepper, _checked_batch(batch, stepper.streamed.batch)
         self._locks = [Lock()]
         self._buffers: Buffers | None
-        self._state: list[Array]
+        self._state: list[DeviceArray]
         self._tracked: tuple[Any, ...]
         self._start()
 
@@ -89,7 +90,8 @@ class Stream:
             if self._buffers is None:
                 return {}
             state = {}
-            for index, (name, array) in enumerate(zip(self._stepper.names, self._state)):
+            arrays = self._stepper.kind.to_host(self._state)
+            for index, (name, array) in enumerate(zip(self._stepper.names, arrays)):
                 if chosen is None or (view := self._by_row(index, array)) is None:
                     state[name] = array.copy()
                 else:
@@ -157,7 +159,7 @@ class Stream:
         self._tracked = tracked(as_torch) or self._tracked
         return self._tracked
 
-    def _step(self, arrays: list[Array]) -> list[Array]:
+    def _step(self, arrays: list[DeviceArray]) -> list[DeviceArray]:
         stepper = self._stepper
         if stepper.batch_place is not None:
             index, axis = stepper.batch_place
@@ -172,7 +174,7 @@ class Stream:
                 stepper.check_next_shapes(arrays, state)
             inputs = arrays + state
             if clock is not None:
-                inputs.append(stepper.phases[: self._phase + 1])
+                inputs += stepper.kind.from_host([stepper.phases[: self._phase + 1]])
             if stepper.order is not None:
                 inputs = [inputs[index] for index in stepper.order]
             frames = 1
@@ -193,7 +195,7 @@ class Stream:
                 buffers.spare.append(following)
                 raise
             for index, written in stepper.copies:
-                following[index][...] = following[written]
+                stepper.kind.assign(following[index], following[written])
             phase = self._phase if clock is None else clock.advance(self._phase, frames)
             self._buffers, self._state, self._phase = buffers, following, phase  # at once, in case of Ctrl-C
             buffers.spare.append(state)
@@ -281,15 +283,16 @@ class Stream:
         """Checks everything first, so that a refusal changes nothing."""
         stepper, count = self._stepper, self._batch if chosen is None else len(chosen)
         is_partial = chosen is not None and len(set(chosen.tolist())) < self._batch
-        shapes = [self._shape_for(index, array, count) for index, array in enumerate(self._state)]
-        arrays = arrays or [np.zeros(shape, array.dtype) for shape, array in zip(shapes, self._state)]
+        state = stepper.kind.to_host(self._state)
+        shapes = [self._shape_for(index, array, count) for index, array in enumerate(state)]
+        arrays = arrays or [np.zeros(shape, array.dtype) for shape, array in zip(shapes, state)]
         if is_partial and stepper.clock is not None and phase != self._phase:
             raise UnsupportedError(
                 f"layer {stepper.clock.source!r} is unpadded or strided, so how many frames a chunk gives "
                 f"depends on those before it. These rows would be at phase {phase} and the rest at "
                 f"{self._phase}, but a batch has one length; use a stream for each caller"
             )
-        for index, (name, new, old) in enumerate(zip(stepper.names, arrays, self._state)):
+        for index, (name, new, old) in enumerate(zip(stepper.names, arrays, state)):
             if new.shape != shapes[index]:
                 raise InputError(
                     f"state {name!r} has shape {list(new.shape)}, but {count} rows of this stream have "
@@ -300,12 +303,12 @@ class Stream:
                     f"state {name!r} has no batch axis, so it cannot change for some rows alone; name the "
                     "axis with batch_axis=, or use a stream for each caller"
                 )
-        for index, (new, old) in enumerate(zip(arrays, self._state)):
+        for index, (new, old) in enumerate(zip(arrays, state)):
             if chosen is None or (view := self._by_row(index, old)) is None:
                 old[...] = new
             else:
                 view[:, chosen] = self._by_row(index, new)
-        self._phase = phase
+        self._state, self._phase = stepper.kind.from_host(state), phase
 
 
 def _checked_batch(batch: Any, size: dims.Dim) -> int:

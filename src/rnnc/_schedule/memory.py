@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from rnnc._host.allocation import ALIGNMENT
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 from rnnc._ops import Measure
@@ -12,8 +13,6 @@ from rnnc._schedule.bounds import longest
 from rnnc._schedule.sizes import nominal
 from rnnc._schedule.steps import Define, Fork, Inspect, Step
 from rnnc._schedule.views import Buffer, View
-
-ALIGNMENT = 64
 
 
 @dataclass

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from rnnc import _ops as ops
-from rnnc._backends.cpu.machine import Machine
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Expr
 from rnnc._ir.graph import Graph, Node, Op, Value
@@ -26,24 +25,12 @@ _WIDE_ROW = 8
 
 
 @dataclass
-class Outermost:
-    """The outermost scan that is being scheduled. Steps added to `block` run once, before it."""
-
-    block: Block
-    constants: set[Buffer]
-    packed: dict[tuple[View, int], View] = field(default_factory=dict)
-
-
-@dataclass
 class Context:
     """What all the graphs of one program share."""
 
-    machine: Machine
-    threads: int
-    weights_overflow: bool  # whether all the weights together are too large for a core's cache
+    rules: Mapping[type[Op], Rule]  # `COMMON_RULES`, and a back end's own for `Contract` and `Scan`
     shared: dict[Buffer, View] = field(default_factory=dict)  # a next carry: the carry that it overwrites
     constants: dict[object, View] = field(default_factory=dict)
-    outermost: Outermost | None = None
     serial: count[int] = field(default_factory=count)
 
     def symbol(self, stem: str) -> Expr:
@@ -56,10 +43,13 @@ class Context:
         return [Repeat(self.symbol("once"), condition, block)]
 
 
-class Scheduler:
+C = TypeVar("C", bound=Context, covariant=True)
+
+
+class Scheduler(Generic[C]):
     """Schedules one graph into `block`."""
 
-    def __init__(self, context: Context, block: Block, graph: Graph) -> None:
+    def __init__(self, context: C, block: Block, graph: Graph) -> None:
         self.context = context
         self.block = block
         self.graph = graph
@@ -76,7 +66,9 @@ class Scheduler:
             if node.outputs and all(0 in value.type.shape for value in node.outputs) and not node.has_effect:
                 self.formulas.update((value, Literal(0, value.type.dtype)) for value in node.outputs)
                 continue
-            self.formulas.update(zip(node.outputs, RULES[type(node.op)](self, node, node.op), strict=True))
+            self.formulas.update(
+                zip(node.outputs, self.context.rules[type(node.op)](self, node, node.op), strict=True)
+            )
             for value in node.outputs:
                 uses = graph.outputs.count(value) + sum(
                     user.inputs.count(value) for user in graph.users[value]
@@ -147,21 +139,21 @@ def natural_order(formula: Formula, rank: int) -> list[int]:
     return list(range(rank)) if is_spread else largest.order()
 
 
-Rule = Callable[[Scheduler, Node, Any], Sequence[Formula]]
-RULES: dict[type[Op], Rule] = {}
+Rule = Callable[[Scheduler[Any], Node, Any], Sequence[Formula]]
+COMMON_RULES: dict[type[Op], Rule] = {}
 R = TypeVar("R", bound=Rule)
 
 
-def rule(op: type[Op]) -> Callable[[R], R]:
+def _rule(op: type[Op]) -> Callable[[R], R]:
     def register(function: R) -> R:
-        RULES[op] = function
+        COMMON_RULES[op] = function
         return function
 
     return register
 
 
-@rule(ops.Constant)
-def _constant(s: Scheduler, node: Node, op: ops.Constant) -> list[Formula]:
+@_rule(ops.Constant)
+def _constant(s: Scheduler[Context], node: Node, op: ops.Constant) -> list[Formula]:
     if op.array.size == 1 or not any(op.array.strides):
         return [Literal(op.array.flat[0].item(), node.outputs[0].type.dtype)]
     if op not in s.context.constants:
@@ -169,38 +161,38 @@ def _constant(s: Scheduler, node: Node, op: ops.Constant) -> list[Formula]:
     return [Read(s.context.constants[op])]
 
 
-@rule(ops.Size)
-def _size(s: Scheduler, node: Node, op: ops.Size) -> list[Formula]:
+@_rule(ops.Size)
+def _size(s: Scheduler[Context], node: Node, op: ops.Size) -> list[Formula]:
     return [Read(View(None, op.size, (), ()))]
 
 
-@rule(ops.Iota)
-def _iota(s: Scheduler, node: Node, op: ops.Iota) -> list[Formula]:
+@_rule(ops.Iota)
+def _iota(s: Scheduler[Context], node: Node, op: ops.Iota) -> list[Formula]:
     return [Read(View.dense(None, (op.count,)))]
 
 
-@rule(ops.Elementwise)
-def _elementwise(s: Scheduler, node: Node, op: ops.Elementwise) -> list[Formula]:
+@_rule(ops.Elementwise)
+def _elementwise(s: Scheduler[Context], node: Node, op: ops.Elementwise) -> list[Formula]:
     return [Apply(op.function, tuple(s.formulas[value] for value in node.inputs), node.outputs[0].type.dtype)]
 
 
-@rule(ops.Broadcast)
-def _broadcast(s: Scheduler, node: Node, op: ops.Broadcast) -> list[Formula]:
+@_rule(ops.Broadcast)
+def _broadcast(s: Scheduler[Context], node: Node, op: ops.Broadcast) -> list[Formula]:
     return [map_views(s.settled(node.inputs[0]), lambda view: view.broadcast(op.shape))]
 
 
-@rule(ops.Transpose)
-def _transpose(s: Scheduler, node: Node, op: ops.Transpose) -> list[Formula]:
+@_rule(ops.Transpose)
+def _transpose(s: Scheduler[Context], node: Node, op: ops.Transpose) -> list[Formula]:
     return [map_views(s.formulas[node.inputs[0]], lambda view: view.transpose(op.order))]
 
 
-@rule(ops.Slice)
-def _slice(s: Scheduler, node: Node, op: ops.Slice) -> list[Formula]:
+@_rule(ops.Slice)
+def _slice(s: Scheduler[Context], node: Node, op: ops.Slice) -> list[Formula]:
     return [map_views(s.formulas[node.inputs[0]], lambda v: v.narrow(op.axis, op.start, op.count, op.step))]
 
 
-@rule(ops.Window)
-def _window(s: Scheduler, node: Node, op: ops.Window) -> list[Formula]:
+@_rule(ops.Window)
+def _window(s: Scheduler[Context], node: Node, op: ops.Window) -> list[Formula]:
     def windowed(view: View) -> View:
         stride = view.strides[op.axis]
         strides = (*replaced(view.strides, op.axis, stride * op.stride), stride * op.dilation)
@@ -209,8 +201,8 @@ def _window(s: Scheduler, node: Node, op: ops.Window) -> list[Formula]:
     return [map_views(s.settled(node.inputs[0]), windowed)]
 
 
-@rule(ops.Reshape)
-def _reshape(s: Scheduler, node: Node, op: ops.Reshape) -> list[Formula]:
+@_rule(ops.Reshape)
+def _reshape(s: Scheduler[Context], node: Node, op: ops.Reshape) -> list[Formula]:
     (x,) = node.inputs
 
     def fits() -> bool:
@@ -227,8 +219,8 @@ def _reshape(s: Scheduler, node: Node, op: ops.Reshape) -> list[Formula]:
     return [Read(home)]
 
 
-@rule(ops.Concat)
-def _concat(s: Scheduler, node: Node, op: ops.Concat) -> list[Formula]:
+@_rule(ops.Concat)
+def _concat(s: Scheduler[Context], node: Node, op: ops.Concat) -> list[Formula]:
     largest = max(node.inputs, key=lambda value: nominal(value.type.size))
     whole = s.placement.whole(node, natural_order(s.formulas[largest], largest.type.rank))
     for index, value in enumerate(node.inputs):
@@ -236,8 +228,8 @@ def _concat(s: Scheduler, node: Node, op: ops.Concat) -> list[Formula]:
     return [Read(whole)]
 
 
-@rule(ops.Pad)
-def _pad(s: Scheduler, node: Node, op: ops.Pad) -> list[Formula]:
+@_rule(ops.Pad)
+def _pad(s: Scheduler[Context], node: Node, op: ops.Pad) -> list[Formula]:
     (x,) = node.inputs
     rest = whole = s.placement.whole(node, natural_order(s.formulas[x], x.type.rank))
     s.write(x, piece(node, whole, 0))
@@ -249,8 +241,8 @@ def _pad(s: Scheduler, node: Node, op: ops.Pad) -> list[Formula]:
     return [Read(whole)]
 
 
-@rule(ops.Take)
-def _take(s: Scheduler, node: Node, op: ops.Take) -> list[Formula]:
+@_rule(ops.Take)
+def _take(s: Scheduler[Context], node: Node, op: ops.Take) -> list[Formula]:
     x, positions = node.inputs
     table = s.stored(x)
     before, after = table.shape[: op.axis], table.shape[op.axis + 1 :]
@@ -260,8 +252,8 @@ def _take(s: Scheduler, node: Node, op: ops.Take) -> list[Formula]:
     return [Gather(first, position, table.strides[op.axis], table.shape[op.axis])]
 
 
-@rule(ops.Scatter)
-def _scatter(s: Scheduler, node: Node, op: ops.Scatter) -> list[Formula]:
+@_rule(ops.Scatter)
+def _scatter(s: Scheduler[Context], node: Node, op: ops.Scatter) -> list[Formula]:
     x, positions, updates = node.inputs
     operands = s.stored(positions), s.stored(updates)
     target = s.placement.whole(node, list(range(x.type.rank)))
@@ -270,8 +262,8 @@ def _scatter(s: Scheduler, node: Node, op: ops.Scatter) -> list[Formula]:
     return [Read(target)]
 
 
-@rule(ops.Reduce)
-def _reduce(s: Scheduler, node: Node, op: ops.Reduce) -> list[Formula]:
+@_rule(ops.Reduce)
+def _reduce(s: Scheduler[Context], node: Node, op: ops.Reduce) -> list[Formula]:
     (x,), (y,) = node.inputs, node.outputs
     neutral = op.neutral(x.type.dtype)
     if 0 in x.type.shape:
@@ -285,17 +277,17 @@ def _reduce(s: Scheduler, node: Node, op: ops.Reduce) -> list[Formula]:
     return [Read(target)]
 
 
-@rule(ops.Check)
-@rule(ops.Measure)
-def _inspect(s: Scheduler, node: Node, op: ops.Check | ops.Measure) -> list[Formula]:
+@_rule(ops.Check)
+@_rule(ops.Measure)
+def _inspect(s: Scheduler[Context], node: Node, op: ops.Check | ops.Measure) -> list[Formula]:
     s.block.append(Inspect(op, s.stored(node.inputs[0]), node.source))
     if isinstance(op, ops.Measure):
         s.placement.unmeasured -= op.size.symbols
     return []
 
 
-@rule(ops.Cond)
-def _cond(s: Scheduler, node: Node, op: ops.Cond) -> list[Formula]:
+@_rule(ops.Cond)
+def _cond(s: Scheduler[Context], node: Node, op: ops.Cond) -> list[Formula]:
     condition, *operands = map(s.stored, node.inputs)
     targets = [s.placement.place(value, list(range(value.type.rank))) for value in node.outputs]
     s.block.append(Choose(condition, *(s.nested(graph, operands, targets) for graph in op.graphs)))

@@ -7,10 +7,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
 
-from rnnc._backends.cpu.loops.ir import ANY
 from rnnc._ir import dims
 from rnnc._ir.dims import Atom, Call, Dim, Expr, Symbol
 
+ANY = -(2**63)  # the least value of a symbol that holds data
 _TYPICAL_SIZE = 192
 
 

@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from rnnc._backends.cpu.executable import Executable
+from rnnc._backends import Settings, backend_for, build
 from rnnc._ir import dims
 from rnnc._ir.binding import bind_sizes
 from rnnc._ir.graph import Value
@@ -85,7 +85,7 @@ class Locator:
         ]
         ports = tuple(Port(f"y{index}", value.type.dtype.value) for index, value in enumerate(values))
         probe = replace(self._program, graph=replace(graph, outputs=tuple(values)), outputs=ports, state=())
-        for value, got in zip(values, Executable(probe, threads).run(self._inputs)):
+        for value, got in zip(values, build(backend_for(), probe, Settings(threads)).run(self._inputs)):
             expected = self._recorder.arrays[value][0]
             if (
                 value.node is not None

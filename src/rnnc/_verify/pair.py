@@ -13,7 +13,6 @@ from rnnc._ir.program import Program
 from rnnc._ir.types import Array
 from rnnc._runtime.engine import Engine
 from rnnc._runtime.nesting import required_values
-from rnnc._runtime.stepper import stepper_for
 from rnnc._verify import errors
 from rnnc._verify.frameworks import Framework
 from rnnc._verify.rounding import Rounder
@@ -100,7 +99,7 @@ class Pair:
             if isinstance(inputs, Mapping)
             else len(inputs) < len(program.arguments.children)
         )
-        stepper = stepper_for(self.engine, None, None) if is_chunk else None
+        stepper = self.engine._steppers.get(None, None) if is_chunk else None
         signature = self.engine._signature if stepper is None else stepper.signature
         ports = program.inputs if stepper is None else stepper.inputs
         if not isinstance(inputs, Mapping):

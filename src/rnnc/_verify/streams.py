@@ -6,7 +6,6 @@ from rnnc._errors import RnncError
 from rnnc._ir import dims
 from rnnc._ir.binding import evaluated
 from rnnc._ir.types import Array
-from rnnc._runtime.stepper import stepper_for
 from rnnc._verify.frameworks import SourceError
 from rnnc._verify.pair import LONG, Pair, Trial, has_numbers, time_axis
 
@@ -22,7 +21,7 @@ def run_wired(pair: Pair, sizes: dict[str, int]) -> Trial:
         state = {name: np.zeros_like(x) for name, x in sampler.feeds(sizes, 3).items() if name in fed}
         steps, expected, got = [], [], []
         try:
-            size = stepper_for(pair.engine, None, None).streamed.batch
+            size = pair.engine._steppers.get(None, None).streamed.batch
             stream = pair.engine.stream(dims.evaluate(size, sizes))
             for _ in range(LONG):
                 steps.append(sampler.feeds(sizes, tameness) | state)
@@ -45,7 +44,7 @@ def run_wired(pair: Pair, sizes: dict[str, int]) -> Trial:
 def run_chunked(pair: Pair, whole: Trial) -> Trial | str:
     """The same inputs through a stream, in chunks of many sizes, against the source's one run; or why not."""
     try:
-        streamed = stepper_for(pair.engine, None, None).streamed
+        streamed = pair.engine._steppers.get(None, None).streamed
     except RnncError as error:
         return str(error).split(". ")[0]
     sizes, time = pair.sizes_of(whole.feeds), str(streamed.time)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rnnc._backends.cpu.executable import Executable
+from rnnc._backends import Executable, Settings, backend_for, build
 from rnnc._errors import InputError
 from rnnc._host import fork_safety
 from rnnc._ir.graph import Graph
@@ -68,7 +68,7 @@ class Step:
             inputs=(*program.inputs, *ports),
         )
         self.input_count, self.loss_notes = count, step.loss_notes
-        self._threads, self._in_place = threads, in_place
+        self._settings = Settings(threads, in_place)
         self._executable: Executable | None = None
         self._signature = Signature(program.arguments, program.inputs)
         self._converter = Converter(program.inputs, program.outputs[: self._result_count])
@@ -79,7 +79,7 @@ class Step:
         """Left to the first call, since `fit` traces some steps only to look at their graphs."""
         with tracing():
             if self._executable is None:
-                self._executable = Executable(self._program, self._threads, in_place=self._in_place)
+                self._executable = build(backend_for(), self._program, self._settings)
             return self._executable
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

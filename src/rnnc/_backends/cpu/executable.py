@@ -1,28 +1,40 @@
 """A program as loaded native code."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from rnnc._backends.cpu import bridge, pool, targets
+from rnnc._backends.cpu import bridge, pool
 from rnnc._backends.cpu.codegen.loader import Library
-from rnnc._backends.cpu.image import build_image, cached_image
 from rnnc._backends.cpu.loops.report import HEADER_WORDS
-from rnnc._backends.cpu.targets import Target
 from rnnc._backends.empty import run_empty
-from rnnc._host import fork_safety, memory
+from rnnc._backends.interface import Backend, Executable, Image, Settings
+from rnnc._host import memory
 from rnnc._host.allocation import LargeWorkspaces, aligned_bytes
 from rnnc._ir import dims
 from rnnc._ir.binding import bind_sizes, check_guards, evaluated
+from rnnc._ir.dims import Dim, Shape
 from rnnc._ir.program import Program
 from rnnc._ir.types import Array
+from rnnc._ops import Check
 
 _REMEMBERED_SHAPES = 1024
 
 _Shapes: TypeAlias = tuple[tuple[int, ...], ...]
+
+
+class Manifest(NamedTuple):
+    """What a caller must know of the code."""
+
+    symbols: tuple[str, ...]  # the sizes that it is passed
+    workspace: Dim  # bytes
+    largest: tuple[Shape, ...]  # of each output, whatever is measured
+    checks: tuple[tuple[Check, str], ...]  # each with its layer
+    measured: tuple[str, ...]
+    timed: int  # how many steps count their clock ticks
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,47 +49,24 @@ class _Call:
     sizes: dict[str, int]
 
 
-class Executable:
-    """Keeps no state between calls, and may be called from many threads."""
+class CpuExecutable(Executable):
+    """A call is one native call."""
 
-    @fork_safety.delayed()
-    def __init__(
-        self,
-        program: Program,
-        threads: int | None = None,
-        target: Target | None = None,
-        timed_depth: int = 0,
-        checksum: str | None = None,
-        in_place: Mapping[int, int] | None = None,
-    ) -> None:
-        """With a `checksum` that stands for the whole program, all the compiler's work is cached on disk.
-
-        `in_place` gives, for some outputs, the input that `run` overwrites and returns as that output.
-        """
-        self._in_place = dict(in_place or {})
-        self.program = program
-        self.threads_asked = threads
-        self.target = target or targets.host()
-        self._team = pool.team(threads or pool.default_threads())
-        self.threads: int = pool.Team.from_address(self._team).threads
-        if checksum is None or timed_depth or in_place:
-            image = build_image(program, self.threads, self.target, timed_depth, in_place)
-        else:
-            image = cached_image(program, checksum, self.threads, self.target)
+    def __init__(self, backend: Backend, program: Program, settings: Settings, image: Image) -> None:
+        super().__init__(backend, program, settings)
+        self._in_place = settings.in_place
+        self._team = pool.team(pool.usable_threads(settings.threads))
         self._library = Library(image.code)
         self._native = bridge.PROTOTYPE(self._library.address(bridge.NAME))
-        self._weights, self.timed_steps = image.weights, image.timed_steps
-        self._symbols, self._workspace_bytes, self._largest, self._checks, self._measured = image.interface
+        self._weights = image.weights
+        self._symbols, self._workspace_bytes, self._largest, self._checks, self._measured, self._timed = (
+            image.manifest
+        )
         self._calls: dict[_Shapes, _Call] = {}
         self._spare_workspaces: list[Array] = []
         self._large_workspaces = LargeWorkspaces()
 
     def run(self, inputs: Sequence[Array], into: Sequence[Array | None] | None = None) -> list[Array]:
-        """One native call. Raises `InputError` for shapes, ids or lengths that do not fit.
-
-        `inputs` are C-contiguous, aligned and of the graph's element types. Each result is a new array,
-        unless `into` gives a C-contiguous array of its exact shape that overlaps no input.
-        """
         shapes = tuple([x.shape for x in inputs])
         call = self._calls.get(shapes)
         if call is None:
@@ -113,9 +102,9 @@ class Executable:
             self._spare_workspaces.append(workspace)
 
     def ticks(self) -> list[int]:
-        """The clock ticks that each of `timed_steps` took in the last call."""
+        """The clock ticks that each timed step took in the last call."""
         start = HEADER_WORDS + len(self._measured)
-        end = start + len(self.timed_steps)
+        end = start + self._timed
         return self._spare_workspaces[-1][8 * start : 8 * end].view(np.int64).tolist()
 
     def _run_large(
@@ -160,7 +149,7 @@ class Executable:
         total = workspace + sum(math.prod(shape) * dtype.itemsize for shape, dtype in outputs)
         if total > memory.MOST_BYTES:
             raise memory.refusal(_described(shapes), total)
-        is_large = total >= memory.LARGE_BYTES and not self.timed_steps  # `ticks` needs the workspace kept
+        is_large = total >= memory.LARGE_BYTES and not self._timed  # `ticks` needs the workspace kept
         frame = np.array(
             [self._weights.ctypes.data, self._team, *(sizes[name] for name in self._symbols)], np.uint64
         )

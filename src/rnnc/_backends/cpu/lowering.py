@@ -13,17 +13,25 @@ from rnnc._backends.cpu.loops import ir
 from rnnc._backends.cpu.loops.addresses import Addresses, Weights
 from rnnc._backends.cpu.loops.report import Report
 from rnnc._backends.cpu.machine import Machine
-from rnnc._backends.cpu.scheduling import contractions
+from rnnc._backends.cpu.scheduling import contractions, scans
+from rnnc._backends.cpu.scheduling.context import CpuContext
 from rnnc._backends.cpu.scheduling.parallel import fork_scans
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
-from rnnc._ir.graph import Graph, Guard
+from rnnc._ir.graph import Graph, Guard, Op
+from rnnc._ops import Contract, Scan
 from rnnc._schedule.fusion import Block, drop_unread_stores
 from rnnc._schedule.memory import plan_memory
 from rnnc._schedule.overwriting import update_in_place
-from rnnc._schedule.scheduler import Context, Scheduler
+from rnnc._schedule.scheduler import COMMON_RULES, Rule, Scheduler
 from rnnc._schedule.sizes import SizeNames
 from rnnc._schedule.views import View
+
+RULES: dict[type[Op], Rule] = {
+    **COMMON_RULES,
+    Contract: contractions.schedule_product,
+    Scan: scans.schedule_scan,
+}
 
 
 @dataclass
@@ -39,8 +47,8 @@ def lower(
     guards: Sequence[Guard],
     machine: Machine,
     threads: int,
-    timed_depth: int = 0,
     in_place: Mapping[int, int] | None = None,
+    timed_depth: int = 0,
 ) -> Module:
     """With `timed_depth`, steps down to that level of nesting add up their clock ticks in the report.
 
@@ -50,7 +58,8 @@ def lower(
     names = SizeNames(symbols)
     graph = graph.renamed(names.short)
     weights = sum(contractions.weight_bytes(node, machine) for node in graph.walk())
-    context, block = Context(machine, threads, weights > machine.l2), Block()
+    context = CpuContext(RULES, machine=machine, threads=threads, weights_overflow=weights > machine.l2)
+    block = Block()
     inputs = [View.fresh(x.dtype, x.shape) for x in graph.input_types]
     outputs = [View.fresh(y.dtype, y.shape) for y in graph.output_types]
     Scheduler(context, block, graph).run(inputs, outputs)

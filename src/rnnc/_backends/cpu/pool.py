@@ -1,17 +1,14 @@
 """The one thread pool of the process. Its code is in `pool_code`; this module owns its memory."""
 
 import ctypes
-import math
 import os
 import sys
-from contextlib import suppress
-from pathlib import Path
 
 from rnnc._backends.cpu import pool_code
+from rnnc._backends.cpu.codegen.llvm import cached_object
 from rnnc._backends.cpu.codegen.loader import Library
 from rnnc._backends.cpu.targets import host
-from rnnc._host import cgroups
-from rnnc._host.cache import cached_object
+from rnnc._host.processors import default_threads
 
 
 class Team(ctypes.Structure):
@@ -42,12 +39,18 @@ _pools: dict[str, Pool] = {}
 _teams: dict[int, Team] = {}
 
 
+def usable_threads(asked: int | None) -> int:
+    return (
+        min(asked or default_threads(), pool_code.MAX_THREADS) if sys.platform in ("linux", "darwin") else 1
+    )
+
+
 def team(threads: int) -> int:
     """The address of a `Team`, valid for the life of the process and of its forks.
 
     Its `threads` may be fewer than asked for. If it is 1, the other fields are null.
     """
-    threads = min(threads, pool_code.MAX_THREADS) if sys.platform in ("linux", "darwin") else 1
+    threads = usable_threads(threads)
     if threads not in _teams:
         members = Team(None, None, 1)
         if threads > 1:
@@ -59,25 +62,3 @@ def team(threads: int) -> int:
 
 def _keep_for_ever(value: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-
-
-def default_threads() -> int:
-    """The processors that this process may use: its affinity, cut to the whole cores of its cgroup quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, int(min(cores, _quota(cgroups.MEMBERSHIP, cgroups.ROOT))))
-
-
-def _quota(membership: Path, root: Path) -> float:
-    """The tightest limit, in cores, on this process's control group or any above it."""
-    return min(
-        (_group_quota(folder) for folder, _ in cgroups.folders("cpu", membership, root)), default=math.inf
-    )
-
-
-def _group_quota(folder: Path) -> float:
-    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # cgroup 2, then 1
-        with suppress(OSError, ValueError):  # no limit is spelled "max", or -1
-            allowed, period = map(int, " ".join((folder / name).read_text() for name in names).split())
-            if allowed > 0 and period > 0:
-                return allowed / period
-    return math.inf

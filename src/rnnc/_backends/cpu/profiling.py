@@ -8,14 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from rnnc._backends.cpu import bridge
+from rnnc._backends.cpu.backend import default_backend
 from rnnc._backends.cpu.codegen.emit import emit_module
+from rnnc._backends.cpu.codegen.llvm import cached_object
 from rnnc._backends.cpu.codegen.loader import Library
-from rnnc._backends.cpu.executable import Executable
 from rnnc._backends.cpu.loops import ir
 from rnnc._backends.cpu.loops.addresses import WEIGHTS, WORKSPACE
 from rnnc._backends.cpu.passes.pipeline import optimise
 from rnnc._backends.cpu.targets import Target
-from rnnc._host.cache import cached_object
+from rnnc._backends.interface import Settings
 from rnnc._ir import dims
 from rnnc._ir.binding import bind_sizes
 from rnnc._ir.graph import Graph
@@ -34,7 +35,9 @@ class LayerCost(NamedTuple):
 
 def layer_costs(program: Program, inputs: Sequence[Array], seconds: float) -> dict[str, LayerCost]:
     """For one call on one thread, in the order that the layers run, from about `seconds` of calls."""
-    executable = Executable(program, 1, timed_depth=1)
+    cpu = default_backend()
+    module = cpu.lowered(program, 1, timed_depth=1)
+    executable = cpu.load(program, cpu.image_of(program, module), Settings(threads=1))
     executable.run(inputs)
     samples: list[list[int]] = []
     end = time.perf_counter() + seconds
@@ -42,9 +45,9 @@ def layer_costs(program: Program, inputs: Sequence[Array], seconds: float) -> di
         executable.run(inputs)
         samples.append(executable.ticks())
     ticks: Counter[str] = Counter()
-    for step, taken in zip(executable.timed_steps, np.median(samples, 0)):
+    for step, taken in zip(module.report.timed, np.median(samples, 0)):
         ticks[_layer_of(step)] += taken
-    tick, operations = _tick_seconds(executable.target), Counter[str]()
+    tick, operations = _tick_seconds(cpu.target), Counter[str]()
     sizes = bind_sizes(program, [x.shape for x in inputs])
     for layer, count in _operations(optimise(program), sizes):
         operations[layer] += count

@@ -4,7 +4,6 @@ Each compilation has a context and a target machine of its own, and llvmlite tak
 call into LLVM, so any thread may compile.
 """
 
-import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from llvmlite import binding
 from llvmlite.binding.newpassmanagers import NewPassManager
 
 from rnnc._backends.cpu.targets import Target
+from rnnc._host import cache, fork_safety
 
 # Part of the key of cached code: change it whenever the same text would now compile differently.
 PIPELINE = "always-inline, simplify O1, codegen O2, pic"
@@ -23,16 +23,23 @@ VERSION = ".".join(map(str, binding.llvm_version_info))
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
 
-if hasattr(os, "register_at_fork"):
-    # A child forked while another thread is inside LLVM would inherit a lock that nobody releases.
-    _lock = binding.ffi.lib._lock._lock
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+fork_safety.hold_across_forks(binding.ffi.lib._lock._lock)
 
 
 def compile_object(text: str, target: Target) -> bytes:
     """A position-independent object file. Functions in `text` should carry `target.attributes`."""
     with uninterrupted(), _optimised(text, target) as (module, machine):
         return machine.emit_object(module)
+
+
+def cached_object(text: str, target: Target) -> bytes:
+    """What `compile_object` gives, from the cache if it is there."""
+    key = "\n".join(("object", VERSION, PIPELINE, target.triple, target.cpu, target.features, text))
+    data = cache.read(key)
+    if data is None:
+        data = compile_object(text, target)
+        cache.write(key, data)
+    return data
 
 
 def assembly(text: str, target: Target) -> str:

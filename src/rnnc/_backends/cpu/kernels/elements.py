@@ -10,6 +10,7 @@ from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 from rnnc._ir.types import INT
 from rnnc._schedule.formulas import Apply, Formula, Gather, Literal, Read, Total, map_views, parts, views_of
+from rnnc._schedule.sizes import ANY
 from rnnc._schedule.steps import Kernel, Reduction
 from rnnc._schedule.views import Buffer, View
 
@@ -90,9 +91,7 @@ class Elements:
         offset, stride = self.locate(gather.view)
         address = self.code.address(gather.view) + offset
         if all(view not in self.known and self.locate(view)[1] == 0 for view in views_of(gather.position)):
-            position = self.code.let(
-                "row", Elements(self.code, self.locate, 1).value(gather.position), ir.ANY
-            )
+            position = self.code.let("row", Elements(self.code, self.locate, 1).value(gather.position), ANY)
             return ir.Load(address + clamped(position, gather.limit) * gather.stride, self.lanes, stride)
         offsets = self.value(gather.position)
         for function, operand in (("min", gather.limit - 1), ("max", 0), ("mul", gather.stride)):

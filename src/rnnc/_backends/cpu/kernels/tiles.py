@@ -13,7 +13,7 @@ from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Shape
 from rnnc._ir.types import FLOAT, INT
 from rnnc._schedule.narrow import Element, Narrow
-from rnnc._schedule.sizes import nominal
+from rnnc._schedule.sizes import ANY, nominal
 from rnnc._schedule.steps import Kernel, Product
 from rnnc._schedule.views import View
 
@@ -208,7 +208,7 @@ class Tiles:
         @cache
         def offset(strides: Shape) -> Dim:
             if strides in self.tables:
-                return self.code.let("offset", ir.Load(self.tables[strides] + row), ir.ANY)
+                return self.code.let("offset", ir.Load(self.tables[strides] + row), ANY)
             return (self.first_row + row) * strides[0]
 
         def locate(view: View) -> tuple[Dim, Dim]:

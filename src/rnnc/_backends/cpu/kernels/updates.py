@@ -3,6 +3,7 @@
 from rnnc._backends.cpu.kernels.elements import KernelCode, clamped
 from rnnc._backends.cpu.loops import ir
 from rnnc._backends.cpu.machine import Machine
+from rnnc._schedule.sizes import ANY
 from rnnc._schedule.steps import Update
 from rnnc._schedule.views import merged_shape, reshaped
 
@@ -14,7 +15,7 @@ def generate_update(code: KernelCode, update: Update, machine: Machine) -> None:
     whole = size // machine.lanes * machine.lanes
     for row in code.loop(0, updates.shape[0]):
         found = ir.Load(code.address(update.positions) + row * update.positions.strides[0])
-        position = code.let("row", clamped(code.let("row", found, ir.ANY), target.shape[0]))
+        position = code.let("row", clamped(code.let("row", found, ANY), target.shape[0]))
         for index in code.nest([(0, count) for count in outer]):
             for start, stop, lanes in ((0, whole, machine.lanes), (whole, size, 1)):
                 for column in code.loop(start, stop, lanes):

@@ -175,7 +175,6 @@ class Return:
 Statement: TypeAlias = Set | Store | Prefetch | Let | Point | For | If | Call | Return
 
 PART, PARTS = (dims.from_atom(dims.Symbol(name, low)) for name, low in (("$part", 0), ("$parts", 1)))
-ANY = -(2**63)  # the least value of a symbol that holds data
 TEAM = "team"  # the pointer through which a `Call` reaches the thread pool
 
 

@@ -21,7 +21,7 @@ from rnnc._ops import Check, Measure
 from rnnc._schedule import steps
 from rnnc._schedule.bounds import longest
 from rnnc._schedule.memory import aligned
-from rnnc._schedule.sizes import nominal
+from rnnc._schedule.sizes import ANY, nominal
 from rnnc._schedule.steps import Define, Inspect, Step
 
 _START = Address(WORKSPACE, 0, INT)
@@ -57,7 +57,7 @@ class Report:
 
     def measure(self, code: Code, measure: Measure, value: ir.Vector) -> None:
         """Ends the call if the size breaks a guard. The caller then finds that guard again."""
-        found, least = code.let("found", value, ir.ANY), int(dims.lower_bound(measure.size))
+        found, least = code.let("found", value, ANY), int(dims.lower_bound(measure.size))
         code.add(ir.Let(measure.size, dims.minimum(dims.maximum(found, least), measure.limit)))
         index = self.measures.index(measure)
         code.add(ir.Store(_START + HEADER_WORDS + index, ir.Ramp(measure.size)))

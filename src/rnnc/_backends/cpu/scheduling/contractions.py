@@ -2,6 +2,7 @@
 
 from rnnc import _ops as ops
 from rnnc._backends.cpu.machine import Machine
+from rnnc._backends.cpu.scheduling.context import CpuScheduler
 from rnnc._backends.cpu.scheduling.packing import pack, pack_at_run_time
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
@@ -11,7 +12,6 @@ from rnnc._ir.types import FLOAT
 from rnnc._ops.rules import replaced
 from rnnc._schedule.formulas import Apply, Formula, Literal, Read, Total
 from rnnc._schedule.narrow import Element, Narrow
-from rnnc._schedule.scheduler import Scheduler, rule
 from rnnc._schedule.sizes import nominal
 from rnnc._schedule.steps import Kernel, Product, Reduction
 from rnnc._schedule.views import View, reshaped
@@ -22,8 +22,7 @@ _SLABS = (16, 12, 8, 6, 4, 2, 1)
 _TINY = 1e-30  # the scale of a row of zeros
 
 
-@rule(ops.Contract)
-def _contract(s: Scheduler, node: Node, op: ops.Contract) -> list[Formula]:
+def schedule_product(s: CpuScheduler, node: Node, op: ops.Contract) -> list[Formula]:
     (a, b), (y,) = node.inputs, node.outputs
     if 0 in a.type.shape:
         return [Literal(0.0, y.type.dtype)]
@@ -47,7 +46,7 @@ def _contract(s: Scheduler, node: Node, op: ops.Contract) -> list[Formula]:
     return [Read(target)]
 
 
-def _in_slabs(s: Scheduler, op: ops.Contract, left: View, columns: Dim) -> View:
+def _in_slabs(s: CpuScheduler, op: ops.Contract, left: View, columns: Dim) -> View:
     """A tall matrix read down its columns, as for a weight's gradient, is copied in slabs of a few.
 
     Otherwise each step of a tile would touch a new cache line, and those lines share a few sets.
@@ -71,7 +70,7 @@ def _in_slabs(s: Scheduler, op: ops.Contract, left: View, columns: Dim) -> View:
     return slabs
 
 
-def _product_of_variables(s: Scheduler, op: ops.Contract, left: View, b: Value) -> Product:
+def _product_of_variables(s: CpuScheduler, op: ops.Contract, left: View, b: Value) -> Product:
     """The right operand is packed as the model runs, if it is then read often enough to repay that."""
     right, scan, machine = s.stored(b), s.context.outermost, s.context.machine
     if isinstance(right.shape[-1], int):
@@ -105,7 +104,7 @@ def stored_type(node: Node, machine: Machine) -> Element:
 
 
 def _integer_product(
-    s: Scheduler, op: ops.Contract, left: View, weights: ops.Constant
+    s: CpuScheduler, op: ops.Contract, left: View, weights: ops.Constant
 ) -> tuple[Product, View, View]:
     """Each row of `left` is scaled on its own, so that no row depends on the rest of its batch."""
     machine, kept, depth = s.context.machine, left.shape[: -op.depth], left.shape[-op.depth :]

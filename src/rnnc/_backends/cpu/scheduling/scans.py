@@ -8,6 +8,7 @@ from functools import partial
 
 from rnnc import _ops as ops
 from rnnc._backends.cpu.loops.ir import is_equal
+from rnnc._backends.cpu.scheduling.context import CpuScheduler, Outermost
 from rnnc._backends.cpu.scheduling.contractions import weight_bytes
 from rnnc._backends.cpu.scheduling.sweeps import find_sweep, swept_steps
 from rnnc._ir import dims
@@ -18,7 +19,7 @@ from rnnc._schedule import steps
 from rnnc._schedule.formulas import Formula, Literal, Read
 from rnnc._schedule.fusion import Block
 from rnnc._schedule.overwriting import update_in_place
-from rnnc._schedule.scheduler import Outermost, Scheduler, rule
+from rnnc._schedule.scheduler import Scheduler
 from rnnc._schedule.sizes import nominal
 from rnnc._schedule.steps import THREADS, Define, Kernel, Product, Repeat, Rows, Step
 from rnnc._schedule.views import View
@@ -67,8 +68,7 @@ class _Scan:
         )
 
 
-@rule(ops.Scan)
-def _scan(s: Scheduler, node: Node, op: ops.Scan) -> list[Formula]:
+def schedule_scan(s: CpuScheduler, node: Node, op: ops.Scan) -> list[Formula]:
     constants, initial, sequences = op.groups(node.inputs)
     carries = [s.copied(value) for value in initial]
     stacks = [s.placement.place(y, list(range(y.type.rank))) for y in node.outputs[op.carries :]]
@@ -104,7 +104,7 @@ def _scan(s: Scheduler, node: Node, op: ops.Scan) -> list[Formula]:
     return list(map(Read, carries + stacks))
 
 
-def _chunks(s: Scheduler, scan: _Scan, most: Dim, rows: Expr | None, first_row: Dim) -> Repeat:
+def _chunks(s: CpuScheduler, scan: _Scan, most: Dim, rows: Expr | None, first_row: Dim) -> Repeat:
     op, chunk = scan.op, scan.op.chunk
     assert chunk is not None
     counter, start = s.context.symbol("chunk"), s.context.symbol("start")
@@ -125,7 +125,7 @@ def _chunks(s: Scheduler, scan: _Scan, most: Dim, rows: Expr | None, first_row: 
     return Repeat(counter, dims.ceildiv(op.length, most), block.steps)
 
 
-def _count_rows(s: Scheduler, running: _Running) -> tuple[list[Step], Expr]:
+def _count_rows(s: CpuScheduler, running: _Running) -> tuple[list[Step], Expr]:
     """Steps that count a share's running rows at one step, and the symbol that they give the count."""
     total, ours, first = s.context.symbol("running"), s.context.symbol("rows"), running.first_row
     return [
@@ -134,7 +134,7 @@ def _count_rows(s: Scheduler, running: _Running) -> tuple[list[Step], Expr]:
     ], ours
 
 
-def _steps(s: Scheduler, scan: _Scan, length: Dim, done: Dim = 0) -> Repeat:
+def _steps(s: CpuScheduler, scan: _Scan, length: Dim, done: Dim = 0) -> Repeat:
     """Whole steps, or else sweeps where the sizes of the call favour them."""
     whole, context = _whole_steps(s, scan, length, done), s.context
     if (sweep := find_sweep(scan.op, context.machine)) is None:
@@ -161,7 +161,7 @@ def _steps(s: Scheduler, scan: _Scan, length: Dim, done: Dim = 0) -> Repeat:
     return Repeat(context.symbol("once"), 1, body, whole.carries, serial=whole.serial, costs_like=[whole])
 
 
-def _whole_steps(s: Scheduler, scan: _Scan, length: Dim, done: Dim) -> Repeat:
+def _whole_steps(s: CpuScheduler, scan: _Scan, length: Dim, done: Dim) -> Repeat:
     counter, carries = s.context.symbol("step"), scan.carries
     scan = scan.at_step(counter, length)
     definitions: list[Step] = []
@@ -181,7 +181,7 @@ def _whole_steps(s: Scheduler, scan: _Scan, length: Dim, done: Dim) -> Repeat:
     return Repeat(counter, length, definitions + body + copies, carries, only_while, serial=serial)
 
 
-def _stays_in_cache(s: Scheduler, body: Graph, cache: int) -> bool:
+def _stays_in_cache(s: CpuScheduler, body: Graph, cache: int) -> bool:
     return sum(weight_bytes(node, s.context.machine) for node in body.walk()) <= cache * 3 // 4
 
 

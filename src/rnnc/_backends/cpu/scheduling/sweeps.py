@@ -26,6 +26,7 @@ import numpy as np
 from rnnc import _ops as ops
 from rnnc._backends.cpu.loops.ir import is_equal
 from rnnc._backends.cpu.machine import CACHE_LINE, Machine
+from rnnc._backends.cpu.scheduling.context import CpuContext, CpuScheduler
 from rnnc._backends.cpu.scheduling.contractions import stored_type, weight_bytes
 from rnnc._backends.cpu.scheduling.parallel import CYCLES_PER_THREAD, product_cycles
 from rnnc._ir import dims
@@ -35,7 +36,6 @@ from rnnc._schedule import steps
 from rnnc._schedule.formulas import Apply, Formula, Gather, Literal, Read, Total, map_views, parts
 from rnnc._schedule.narrow import Element
 from rnnc._schedule.overwriting import update_in_place
-from rnnc._schedule.scheduler import Context, Scheduler
 from rnnc._schedule.sizes import nominal
 from rnnc._schedule.steps import Define, Kernel, Product, Repeat, Step
 from rnnc._schedule.views import Buffer, View, reshaped
@@ -101,7 +101,13 @@ def find_sweep(op: ops.Scan, machine: Machine) -> Sweep | None:
 
 
 def swept_steps(
-    s: Scheduler, sweep: Sweep, op: ops.Scan, inputs: list[View], stacks: list[View], step: Expr, length: Dim
+    s: CpuScheduler,
+    sweep: Sweep,
+    op: ops.Scan,
+    inputs: list[View],
+    stacks: list[View],
+    step: Expr,
+    length: Dim,
 ) -> list[Step] | None:
     """The whole loop for fixed rows, on views for step number `step`. None if the body mixes its units."""
     context, (constants, carries, items) = s.context, op.groups(inputs)
@@ -166,7 +172,7 @@ def _halves(view: View) -> list[View]:
     return [view.narrow(0, start, rows) for start in (0, rows)]
 
 
-def _alias(context: Context, rows: View, like: View) -> View:
+def _alias(context: CpuContext, rows: View, like: View) -> View:
     """The leading units of `rows`, under a name of their own, so that fusion tells the two states apart."""
     whole = View.fresh(FLOAT, (*like.shape[:-1], rows.shape[-1]))
     context.shared[whole.memory] = rows
@@ -225,7 +231,7 @@ def _panel_width(columns: int, machine: Machine, is_far: bool) -> int:
     return next(width for width in range(widest, 0, -machine.lanes) if columns % width == 0)
 
 
-def _packed(context: Context, sweep: Sweep, backwards: Dim, count: Dim) -> View:
+def _packed(context: CpuContext, sweep: Sweep, backwards: Dim, count: Dim) -> View:
     """The panels for the block that comes after `count` others. They lie in the order that they are read.
 
     A block's columns are its units of each gate in turn.

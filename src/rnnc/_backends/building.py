@@ -1,0 +1,74 @@
+"""From a program to an executable, on any back end, by way of the disk cache."""
+
+import hashlib
+import json
+import os
+import time
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from rnnc import _archive
+from rnnc._backends.interface import Backend, Executable, Image, Settings
+from rnnc._host import cache as disk
+from rnnc._host import fork_safety
+from rnnc._host.allocation import weight_bytes
+from rnnc._ir.program import Program
+
+_MOST_CACHED_WEIGHTS = disk.MAX_BYTES // 4  # one model must not drive all others out
+_IMPORTED = time.time()
+# These work before a program exists, or after its image does. A folder that is not listed is fingerprinted.
+_NO_PART_OF_COMPILING = {"_cli", "_clib", "_exporters", "_importers", "_verify", "nn", "tensor"}
+
+
+@fork_safety.delayed()
+def build(backend: Backend, program: Program, settings: Settings, checksum: str | None = None) -> Executable:
+    """With a `checksum` that stands for the whole program, all the compiler's work is cached on disk."""
+    compiler = None if checksum is None else _compiler_fingerprint()
+    if compiler is None:
+        return backend.load(program, _compiled(backend, program, settings), settings)
+    key = repr(("image", checksum, compiler, np.__version__, backend.device, backend.cache_key(settings)))
+    if (entry := disk.read(key)) is not None:
+        return backend.load(program, _unpacked(entry), settings)
+    image = _compiled(backend, program, settings)
+    if len(image.weights) <= _MOST_CACHED_WEIGHTS:
+        disk.write(key, _packed(image))
+    return backend.load(program, image, settings)
+
+
+def _compiled(backend: Backend, program: Program, settings: Settings) -> Image:
+    return backend.compile(program, backend.optimise(program), settings)
+
+
+def _packed(image: Image) -> bytes:
+    """A line of JSON, the code, and the weights."""
+    header = json.dumps([len(image.code), _archive.encode_value(image.manifest)])
+    return b"".join([header.encode(), b"\n", image.code, image.weights.data])
+
+
+def _unpacked(entry: bytes) -> Image:
+    start = entry.index(b"\n") + 1
+    code_bytes, manifest = json.loads(entry[:start])
+    end = start + code_bytes
+    weights = weight_bytes(len(entry) - end)
+    weights[:] = np.frombuffer(entry, np.uint8)[end:]
+    return Image(entry[start:end], weights, _archive.decode_value(manifest))
+
+
+@cache
+def _compiler_fingerprint() -> str | None:
+    """A hash of the source between a program and its image. None if that is not the code that is running."""
+    root, digest = Path(__file__).parents[1], hashlib.sha256()
+    if not (root / "_backends" / "building.py").is_file():
+        return None
+    try:
+        folders = [path for path in root.iterdir() if path.name not in _NO_PART_OF_COMPILING]
+        for name in sorted(str(path) for folder in folders for path in folder.rglob("*.py")):
+            with open(name, "rb") as file:
+                digest.update(file.read())
+                if os.fstat(file.fileno()).st_ctime > _IMPORTED:  # rnnc was upgraded under this process
+                    return None
+    except OSError:
+        return None
+    return digest.hexdigest()

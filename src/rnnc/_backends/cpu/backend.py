@@ -1,0 +1,68 @@
+"""The CPU as a back end: its passes, the loop IR, LLVM and the loader, in that order."""
+
+from dataclasses import dataclass
+
+from rnnc._backends.cpu import bridge, pool, targets
+from rnnc._backends.cpu.codegen import llvm
+from rnnc._backends.cpu.codegen.emit import emit_module
+from rnnc._backends.cpu.executable import CpuExecutable, Manifest
+from rnnc._backends.cpu.lowering import Module, lower
+from rnnc._backends.cpu.passes.pipeline import optimise
+from rnnc._backends.cpu.targets import Target
+from rnnc._backends.interface import Backend, Image, Settings
+from rnnc._host.allocation import weight_bytes
+from rnnc._host.arrays import HOST_ARRAYS
+from rnnc._ir.graph import Graph
+from rnnc._ir.program import Program
+
+
+@dataclass(frozen=True)
+class Cpu(Backend):
+    target: Target
+
+    device = "cpu"
+    arrays = HOST_ARRAYS
+
+    def optimise(self, program: Program) -> Graph:
+        return optimise(program)
+
+    def compile(self, program: Program, graph: Graph, settings: Settings) -> Image:
+        threads, machine = pool.usable_threads(settings.threads), self.target.machine
+        return self.image_of(program, lower(graph, program.guards, machine, threads, settings.in_place))
+
+    def cache_key(self, settings: Settings) -> object:
+        return (
+            pool.usable_threads(settings.threads),
+            settings.in_place,
+            self.target,
+            llvm.VERSION,
+            bridge.layout(),
+        )
+
+    def load(self, program: Program, image: Image, settings: Settings) -> CpuExecutable:
+        return CpuExecutable(self, program, settings, image)
+
+    def lowered(self, program: Program, threads: int, timed_depth: int = 0) -> Module:
+        return lower(optimise(program), program.guards, self.target.machine, threads, {}, timed_depth)
+
+    def llvm_text(self, program: Program, module: Module) -> str:
+        tensors, sizes = len(program.inputs) + len(program.graph.outputs), len(module.entry.sizes)
+        return emit_module(module.entry, self.target) + bridge.definition(tensors, sizes, self.target)
+
+    def image_of(self, program: Program, module: Module) -> Image:
+        code = llvm.cached_object(self.llvm_text(program, module), self.target)
+        weights, report = weight_bytes(module.weights.bytes), module.report
+        module.weights.fill(weights)
+        manifest = Manifest(
+            tuple(map(str, module.entry.sizes)),
+            module.workspace,
+            tuple(tuple(map(report.largest, y.shape)) for y in program.graph.output_types),
+            tuple(report.checks),
+            tuple(str(measure.size) for measure in report.measures),
+            len(report.timed),
+        )
+        return Image(code, weights, manifest)
+
+
+def default_backend() -> Cpu:
+    return Cpu(targets.host())

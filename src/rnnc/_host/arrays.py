@@ -1,0 +1,69 @@
+"""The kind of arrays that a back end's code reads and writes, and the host's own kind: NumPy's."""
+
+import sys
+from abc import ABC, abstractmethod
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy import ndarray  # a lookup in NumPy's module is slow enough to show in a call's overhead
+
+from rnnc._ir.types import Array
+
+DeviceArray: TypeAlias = Any  # it has `shape` and `ndim`; all else goes through its `ArrayKind`
+
+_DENSE = 0x101  # NumPy's flags for C-contiguous and aligned
+
+
+class ArrayKind(ABC):
+    """Lists go through whole, so that a call of a small model pays for few Python calls."""
+
+    @abstractmethod
+    def borrow(self, value: Any, dtype: np.dtype[Any] | None) -> DeviceArray | None:
+        """A caller's value, if it has exactly that type and the code can read it where it lies."""
+
+    @abstractmethod
+    def from_host(self, arrays: list[Array]) -> list[DeviceArray]: ...
+
+    @abstractmethod
+    def to_host(self, arrays: list[DeviceArray]) -> list[Array]:
+        """The results may share memory with `arrays`."""
+
+    @abstractmethod
+    def to_torch(self, arrays: list[DeviceArray]) -> list[Any]: ...
+
+    @abstractmethod
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray: ...
+
+    @abstractmethod
+    def assign(self, target: DeviceArray, source: DeviceArray) -> None: ...
+
+
+class _NumPyArrays(ArrayKind):
+    def borrow(self, value: Any, dtype: np.dtype[Any] | None) -> Array | None:
+        if type(value) is not ndarray:
+            torch = sys.modules.get("torch")
+            if torch is None or not isinstance(value, torch.Tensor):
+                return None
+            try:
+                value = value.numpy()
+            except (TypeError, RuntimeError):
+                return None
+        return value if value.dtype is dtype and value.flags.num & _DENSE == _DENSE else None
+
+    def from_host(self, arrays: list[Array]) -> list[Array]:
+        return arrays
+
+    def to_host(self, arrays: list[Array]) -> list[Array]:
+        return arrays
+
+    def to_torch(self, arrays: list[Array]) -> list[Any]:
+        return [*map(sys.modules["torch"].from_numpy, arrays)]
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        return np.zeros(shape, dtype)
+
+    def assign(self, target: Array, source: Array) -> None:
+        target[...] = source
+
+
+HOST_ARRAYS = _NumPyArrays()
