@@ -70,6 +70,7 @@ def test_checks_and_measured_sizes_survive(builds):
 
     x, lengths = torch.randn(6, 3, 2), torch.tensor([2, 4, 1])
     rnnc.compile(Packed().eval(), (x, lengths)).save("model")
+    builds.clear()
     messages = []
     for _ in range(2):
         engine = rnnc.load("model", 1)
