@@ -22,7 +22,7 @@ Parts: TypeAlias = tuple[Dim, ...]
 
 
 @dataclass(frozen=True)
-class Cell:
+class AbstractValue:
     """What holds for each element of a head or a tail."""
 
     value: Dim | float | None = None  # booleans are 0 and 1
@@ -32,20 +32,20 @@ class Cell:
     zero: Expr | None = None  # it is true only where this is 0
 
 
-UNKNOWN, SAME = Cell(), Cell(is_same=True)
+UNKNOWN, SAME = AbstractValue(), AbstractValue(is_same=True)
 
 
 @dataclass(frozen=True)
 class Fact:
     layout: tuple[Parts, ...]
-    head: Cell = UNKNOWN
-    tails: Mapping[int, Cell] = field(default_factory=dict)
+    head: AbstractValue = UNKNOWN
+    tails: Mapping[int, AbstractValue] = field(default_factory=dict)
 
     @property
     def is_blank(self) -> bool:
-        return self.head == UNKNOWN and all(cell == UNKNOWN for cell in self.tails.values())
+        return self.head == UNKNOWN and all(abstract == UNKNOWN for abstract in self.tails.values())
 
-    def tail(self, axis: int) -> Cell:
+    def tail(self, axis: int) -> AbstractValue:
         return self.tails.get(axis, UNKNOWN)
 
 
@@ -82,8 +82,8 @@ class Runs:
         values: dict[str, Dim] = {str(self.batch): 1, str(ROW): 0}
         return dims.substitute(size, values if self.time is None else values | {str(self.time): self.length})
 
-    def known(self, value: Dim | float, may_be_nan: bool = False) -> Cell:
-        return Cell(value, isinstance(value, float) or self.is_fixed(value), may_be_nan)
+    def known(self, value: Dim | float, may_be_nan: bool = False) -> AbstractValue:
+        return AbstractValue(value, isinstance(value, float) or self.is_fixed(value), may_be_nan)
 
     def between(self, low: Dim, high: Dim | None) -> Dim:
         if low == high:
@@ -96,23 +96,23 @@ class Runs:
         found = value.symbols if isinstance(value, Expr) else ()
         return sorted((item for item in found if item in self._highs), key=lambda item: item.name)
 
-    def moved(self, cell: Cell) -> Cell:
-        """The cell, for elements that are now in other places."""
-        value = cell.value
+    def moved(self, abstract: AbstractValue) -> AbstractValue:
+        """The same knowledge, for elements that are now in other places."""
+        value = abstract.value
         if isinstance(value, Expr):
             renamed = {item.name: self.between(0, self._highs[item]) for item in self.stand_ins(value)}
             value = dims.substitute(value, renamed)
-        return replace(cell, value=value, carry=None, zero=None)
+        return replace(abstract, value=value, carry=None, zero=None)
 
-    def joined(self, cells: Iterable[Cell]) -> Cell:
-        """What holds for elements that come from any of `cells`."""
+    def joined(self, abstracts: Iterable[AbstractValue]) -> AbstractValue:
+        """What holds for elements that come from any of `abstracts`."""
 
-        def join(a: Cell, b: Cell) -> Cell:
+        def join(a: AbstractValue, b: AbstractValue) -> AbstractValue:
             value = a.value if a.value == b.value and not self.stand_ins(a.value) else None
             carry = a.carry if a.carry == b.carry else None
-            return Cell(value, a.is_same and b.is_same, a.may_be_nan or b.may_be_nan, carry)
+            return AbstractValue(value, a.is_same and b.is_same, a.may_be_nan or b.may_be_nan, carry)
 
-        return reduce(join, cells)
+        return reduce(join, abstracts)
 
     def at_least(self, a: Dim, b: Dim) -> bool:
         """Whether a >= b can be shown. Symbols have only a least value, so stand-ins also count downwards."""

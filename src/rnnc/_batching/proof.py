@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, product
 
-from rnnc._batching import cells, layouts
+from rnnc._batching import elementwise, layouts
 from rnnc._batching.facts import SAME, UNTOLD, Fact, Parts, Runs
 from rnnc._batching.walk import UnprovedError, Walk
 from rnnc._ir import dims
@@ -98,4 +98,4 @@ def _number(value: Value) -> float | None:
     while value.node is not None and isinstance(value.node.op, Broadcast | Reshape):
         value = value.node.inputs[0]
     op = value.node and value.node.op
-    return cells.constant(op.array.item()) if isinstance(op, Constant) and op.array.size == 1 else None
+    return elementwise.constant(op.array.item()) if isinstance(op, Constant) and op.array.size == 1 else None

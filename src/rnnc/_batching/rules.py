@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rnnc import _ops as ops
-from rnnc._batching import cells, layouts
-from rnnc._batching.facts import ROW, SAME, UNKNOWN, Cell, Fact, Parts, Runs, grows_with
+from rnnc._batching import elementwise, layouts
+from rnnc._batching.facts import ROW, SAME, UNKNOWN, AbstractValue, Fact, Parts, Runs, grows_with
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Shape
 from rnnc._ir.graph import Node
@@ -32,7 +32,9 @@ class Use:
         entry = self.node.op.axis_map(*self.node.input_types)[axis] or ()
         return [(fact, source) for fact, source in zip(self.operands, entry) if source is not None]
 
-    def fact(self, head: Cell, tail: Callable[[int, list[Cell]], Cell] | None = None) -> Fact | None:
+    def fact(
+        self, head: AbstractValue, tail: Callable[[int, list[AbstractValue]], AbstractValue] | None = None
+    ) -> Fact | None:
         """The result. `tail` is given each time axis, and the tails of the operands that run along it."""
         layout, tails = [], {}
         for axis, size in enumerate(self.shape):
@@ -45,10 +47,10 @@ class Use:
                 tails[axis] = tail(axis, [fact.tail(source) for fact, source in sources])
         return Fact(tuple(layout), head, tails)
 
-    def copied(self, *extra: Cell, along: dict[int, Cell] | None = None) -> Fact | None:
+    def copied(self, *extra: AbstractValue, along: dict[int, AbstractValue] | None = None) -> Fact | None:
         """For ops whose every element is one of an operand's, or one of `extra`."""
 
-        def tail(axis: int, found: list[Cell]) -> Cell:
+        def tail(axis: int, found: list[AbstractValue]) -> AbstractValue:
             if along is not None and axis in along:
                 return self.runs.moved(along[axis])
             return self.runs.moved(self.runs.joined([*found, *extra])) if found else UNKNOWN
@@ -56,10 +58,12 @@ class Use:
         head = self.runs.joined([*(fact.head for fact in self.operands), *extra])
         return self.fact(self.runs.moved(head), tail)
 
-    def computed(self, may_be_nan: bool = False) -> Cell:
+    def computed(self, may_be_nan: bool = False) -> AbstractValue:
         """The head, for ops that read only their operands' heads."""
         heads = [fact.head for fact in self.operands]
-        return Cell(None, all(x.is_same for x in heads), may_be_nan or any(x.may_be_nan for x in heads))
+        return AbstractValue(
+            None, all(x.is_same for x in heads), may_be_nan or any(x.may_be_nan for x in heads)
+        )
 
     def is_simple(self, parts: Parts) -> bool:
         """Whether the head of such an axis is its start."""
@@ -70,7 +74,7 @@ def _constant(use: Use) -> Fact | None:
     array, runs = use.op.array, use.runs
     if use.op.is_opaque or not 0 < array.size <= _INSPECTED:
         return use.fact(SAME)
-    low, high = (cells.constant(end.item()) for end in (array.min(), array.max()))
+    low, high = (elementwise.constant(end.item()) for end in (array.min(), array.max()))
     if low == high:
         return use.fact(runs.known(low))
     return use.fact(runs.known(runs.between(int(low), int(high))) if array.dtype.kind == "i" else SAME)
@@ -85,12 +89,12 @@ def _iota(use: Use) -> Fact | None:
     if runs.has_batch(count):
         return use.fact(runs.known(ROW)) if count == runs.batch else None
     end = runs.alone(count)
-    return use.fact(runs.known(runs.between(0, end - 1)), lambda *_: Cell(runs.between(end, None)))
+    return use.fact(runs.known(runs.between(0, end - 1)), lambda *_: AbstractValue(runs.between(end, None)))
 
 
 def _elementwise(use: Use) -> Fact | None:
-    def apply(found: Sequence[Cell], in_padding: bool) -> Cell:
-        return cells.apply(use.runs, use.op.function, use.node.input_types[-1].dtype, found, in_padding)
+    def apply(found: Sequence[AbstractValue], in_padding: bool) -> AbstractValue:
+        return elementwise.apply(use.runs, use.op.function, use.node.input_types[-1].dtype, found, in_padding)
 
     head = apply([fact.head for fact in use.operands], use.in_padding)
     return use.fact(head, lambda _, found: apply(found, True))
@@ -139,7 +143,7 @@ def _concat(use: Use) -> Fact | None:
 def _pad(use: Use) -> Fact | None:
     """Where the lone run pads the end of time, the batch has its tail, which must then hold the same."""
     (x,), op, runs = use.operands, use.op, use.runs
-    fill = runs.known(cells.constant(op.value))
+    fill = runs.known(elementwise.constant(op.value))
     padded = [axis for axis, widths in enumerate(zip(op.before, op.after)) if widths != (0, 0)]
     extended = [axis for axis in padded if runs.is_time(x.layout[axis]) and op.after[axis] != 0]
     others = [op.after[axis] for axis in padded if axis not in extended]
@@ -184,18 +188,18 @@ def _over_rows(use: Use, value: Dim | float | None) -> Fact | None:
     )
 
 
-def _folded(use: Use, cell: Cell, count: Dim) -> Cell:
-    runs, value, function = use.runs, cell.value, use.op.function
-    unknown = Cell(None, cell.is_same, cell.may_be_nan)
+def _folded(use: Use, abstract: AbstractValue, count: Dim) -> AbstractValue:
+    runs, value, function = use.runs, abstract.value, use.op.function
+    unknown = AbstractValue(None, abstract.is_same, abstract.may_be_nan)
     if function in ("max", "min"):
-        is_one_of_them = runs.at_least(count, 1) and (cell.is_same or not runs.stand_ins(value))
-        return runs.moved(cell) if is_one_of_them else unknown
+        is_one_of_them = runs.at_least(count, 1) and (abstract.is_same or not runs.stand_ins(value))
+        return runs.moved(abstract) if is_one_of_them else unknown
     if function != "add" or not isinstance(value, Dim):
         return unknown
     if not runs.stand_ins(value):
         is_exact = not use.node.input_types[0].dtype.is_float or value in (0, 1)
-        return runs.known(value * count, cell.may_be_nan) if is_exact else unknown
-    counts_truths = cell.is_same and runs.is_within(value, 0, 1)
+        return runs.known(value * count, abstract.may_be_nan) if is_exact else unknown
+    counts_truths = abstract.is_same and runs.is_within(value, 0, 1)
     return runs.known(runs.between(0, count)) if counts_truths else unknown
 
 
@@ -217,11 +221,11 @@ def _take(use: Use) -> Fact | None:
     if runs.is_fixed(*parts):
         head = use.computed()
     elif isinstance(position, Dim) and layouts.stays_in_head(runs, parts, position):
-        head = Cell(None, x.head.is_same, x.head.may_be_nan)
+        head = AbstractValue(None, x.head.is_same, x.head.may_be_nan)
     else:
         return None
 
-    def tail(axis: int, found: list[Cell]) -> Cell:
+    def tail(axis: int, found: list[AbstractValue]) -> AbstractValue:
         if 0 <= axis - use.op.axis < len(positions.layout):
             return _looked_up(use, found[0].value)
         return runs.moved(found[0]) if runs.is_fixed(*parts) else UNKNOWN
@@ -229,13 +233,13 @@ def _take(use: Use) -> Fact | None:
     return use.fact(head, tail)
 
 
-def _looked_up(use: Use, position: Dim | float | None) -> Cell:
+def _looked_up(use: Use, position: Dim | float | None) -> AbstractValue:
     """An embedding's row for the padding id is often all zeros."""
     table = use.node.inputs[0].node
     if table and isinstance(table.op, ops.Constant) and not table.op.is_opaque and isinstance(position, int):
         row = table.op.array.take(position, use.op.axis, mode="clip")
         if row.size and row.min() == row.max() and math.isfinite(row.min()):
-            return Cell(cells.constant(row.min().item()))
+            return AbstractValue(elementwise.constant(row.min().item()))
     return UNKNOWN
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rnnc._batching import layouts
-from rnnc._batching.facts import UNKNOWN, UNTOLD, Cell, Fact, Runs
+from rnnc._batching.facts import UNKNOWN, UNTOLD, AbstractValue, Fact, Runs
 from rnnc._batching.rules import RULES, Use
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Shape
@@ -95,7 +95,7 @@ class Walk:
         layout = [layouts.united(self.runs, pair) for pair in zip(a.layout, b.layout)]
         if a.is_blank or b.is_blank or None in layout:
             return Fact(a.layout)
-        tails = {axis: self.runs.joined([cell, b.tail(axis)]) for axis, cell in a.tails.items()}
+        tails = {axis: self.runs.joined([abstract, b.tail(axis)]) for axis, abstract in a.tails.items()}
         return Fact(tuple(filter(None, layout)), self.runs.joined([a.head, b.head]), tails)
 
     def _cond(self, op: Cond, operands: list[Fact], in_loop: bool, in_padding: bool) -> list[Fact] | None:
@@ -137,9 +137,9 @@ class Walk:
 
     def _idle_step(
         self, op: Scan, constants: list[Fact], carries: list[Fact], sequences: list[Fact]
-    ) -> list[Cell]:
+    ) -> list[AbstractValue]:
         """What a step of padding gives, whatever the carries hold."""
-        held = [Fact(x.layout, Cell(carry=index)) for index, x in enumerate(carries)]
+        held = [Fact(x.layout, AbstractValue(carry=index)) for index, x in enumerate(carries)]
         items = [Fact(x.layout[1:], x.tail(0)) for x in sequences]
         return [y.head for y in self.graph(op.body, [*constants, *held, *items], True, True)]
 
@@ -147,12 +147,12 @@ class Walk:
         return Fact(x.layout, self.runs.moved(x.head), {a: self.runs.moved(c) for a, c in x.tails.items()})
 
 
-def _after_padding(index: int, carry: Fact, idle: Cell, start: Dim | float | None) -> Fact:
+def _after_padding(index: int, carry: Fact, idle: AbstractValue, start: Dim | float | None) -> Fact:
     """A carry survives steps of padding that leave it alone, or that set it to the number it starts from."""
     if idle.carry != index and not (isinstance(start, int | float) and idle.value == start):
         return Fact(carry.layout)
     return Fact(carry.layout, replace(carry.head, may_be_nan=carry.head.may_be_nan or idle.may_be_nan))
 
 
-def _shifted(x: Fact, by: int) -> dict[int, Cell]:
-    return {axis + by: cell for axis, cell in x.tails.items() if axis + by >= 0}
+def _shifted(x: Fact, by: int) -> dict[int, AbstractValue]:
+    return {axis + by: abstract for axis, abstract in x.tails.items() if axis + by >= 0}

@@ -30,7 +30,7 @@ def truncated(x: Tensor) -> Tensor | None:
         return None
     if all(ratio.is_sure for ratio in found) or not all(map(is_pure, found)):
         return t.cast(x, t.INT)
-    known = sizes.folder().truncated if current().parent is None else {}
+    known = sizes.evaluator().truncated if current().parent is None else {}
     if x.value not in known:
         computed = t.reshape(t.cast(_rounded_at_each_step(x), t.INT), [-1])
         known[x.value] = t.reshape(sizes.tensor_of(list(map(_size, found, computed))), x.shape)
@@ -71,7 +71,7 @@ def _whole(x: Tensor) -> Tensor:
 def _size(ratio: Ratio, computed: Tensor) -> Dim:
     if ratio.number is not None:
         return int(ratio.number)
-    formula = sizes.folder().arithmetic.truncated(ratio.top, ratio.bottom)
+    formula = sizes.evaluator().arithmetic.truncated(ratio.top, ratio.bottom)
     if ratio.is_sure:
         return formula
     builder = current()

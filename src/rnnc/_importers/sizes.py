@@ -35,7 +35,7 @@ _MOST_SIZES = 1 << 16  # in one list, such as the parts of a split
 _LARGEST = 64  # elements; a larger tensor is data, never a shape
 
 
-class Folder:
+class SymbolicEvaluator:
     """Follows the traced graph back from a small tensor, and gives an object array of symbolic elements."""
 
     def __init__(self) -> None:
@@ -101,22 +101,22 @@ class Folder:
         return np.asarray(op.evaluate(Interpreter({}), *operands)[0], object)
 
 
-_folder: ContextVar[Folder] = ContextVar("folder")
-folder = _folder.get
+_evaluator: ContextVar[SymbolicEvaluator] = ContextVar("evaluator")
+evaluator = _evaluator.get
 
 
 @contextmanager
-def folding() -> Iterator[None]:
-    token = _folder.set(Folder())
+def symbolic_evaluation() -> Iterator[None]:
+    token = _evaluator.set(SymbolicEvaluator())
     try:
         yield
     finally:
-        _folder.reset(token)
+        _evaluator.reset(token)
 
 
 def elements_of(x: Tensor) -> list[Any] | None:
     """The symbolic elements in order; None for a large tensor, or floats that depend on data."""
-    found = folder().elements(x.value)
+    found = evaluator().elements(x.value)
     return None if found is None else list(found.flat)
 
 
@@ -209,15 +209,15 @@ def is_one(size: Dim) -> bool:
 
 
 @contextmanager
-def rehearsal() -> Iterator[Builder]:
+def dry_run() -> Iterator[Builder]:
     """A body to trace in and throw away, along with the guards that it makes."""
     outer = current()
-    guards, sizes = dict(outer.sizes.guards), set(folder().arithmetic.sizes)
+    guards, sizes = dict(outer.sizes.guards), set(evaluator().arithmetic.sizes)
     try:
         with Builder(outer.sizes, outer).active() as builder:
             yield builder
     finally:
-        outer.sizes.guards, folder().arithmetic.sizes = guards, sizes
+        outer.sizes.guards, evaluator().arithmetic.sizes = guards, sizes
 
 
 def _is_small(value: Value) -> bool:

@@ -67,7 +67,7 @@ def _traced(model: Model, wanted: dict[str, str], options: Options) -> Program:
         for name, x in [*zip(names, tensors), *((name, t.typed_constant(x)) for name, x in pinned.items())]:
             element = _tensor_type(infos[name]).elem_type
             arguments[name] = Typed(x, element) if element else values.like(x)
-        with sizes.folding():
+        with sizes.symbolic_evaluation():
             items = Scope.outermost(model, current().sizes.opened).run(
                 graph, arguments, list(wanted.values())
             )

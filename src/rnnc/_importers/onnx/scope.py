@@ -24,7 +24,7 @@ from rnnc._ir.dims import Dim
 from rnnc._trace import Tensor
 
 _DEEPEST_CALL = 32
-# Functions, rehearsals and unrolling trace a node many times. Nested, they would do so without end.
+# Functions, dry runs and unrolling trace a node many times. Nested, they would do so without end.
 _FREE_VISITS, _VISITS_PER_NODE = 50_000, 1_000
 
 

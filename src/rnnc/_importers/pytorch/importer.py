@@ -36,7 +36,7 @@ from rnnc._importers.pytorch.namespaces import Overlay
 from rnnc._importers.pytorch.proxy import Proxy
 from rnnc._importers.pytorch.scripts import call_function
 from rnnc._importers.pytorch.selection import chosen_results
-from rnnc._importers.pytorch.session import Memory, Restart, Session
+from rnnc._importers.pytorch.session import CaptureState, Restart, Session
 from rnnc._importers.pytorch.steps import IrregularLoopError, irregular
 from rnnc._importers.pytorch.training import import_for_training
 from rnnc._importers.pytorch.trees import leaves
@@ -88,10 +88,10 @@ class _Importer:
         self.changed: str | None = None  # the path of something that outlives a call, and that it changed
         self.chosen: Program | None = None  # with the results that `outputs=` asks for
         overlay = Overlay(stand_ins.BUILTINS, stand_ins.GLOBALS | legacy.GLOBALS)
-        self._memory = Memory(overlay, arguments.arrays, set(self.hints) - set(found.keep))
+        self._capture = CaptureState(overlay, arguments.arrays, set(self.hints) - set(found.keep))
 
     def trace(self) -> Program:
-        with self._memory.overlay.applied() as overlay:
+        with self._capture.overlay.applied() as overlay:
             _divert_functions(overlay)
             while True:
                 try:
@@ -110,7 +110,7 @@ class _Importer:
         return Program(graph.pruned(), guards, self._inputs, ports, self._arguments.tree, results.tree)
 
     def _rename_axes(self) -> None:
-        names = self._memory.names
+        names = self._capture.names
         values = {old: dims.symbol(new) for old, new in names.items()}
         self._types = [x.with_shape(tuple(dims.substitute(n, values) for n in x.shape)) for x in self._types]
         self.hints |= {new: self.hints[old] for old, new in names.items()}
@@ -121,7 +121,7 @@ class _Importer:
         self._types = [x.type for x in inputs]  # a restart begins from what has been settled
         layers: dict[str, Any] = {}
         model = prepared(self._model, layers)
-        with Session(self._memory, inputs).active() as session, t.layer(type(model).__name__):
+        with Session(self._capture, inputs).active() as session, t.layer(type(model).__name__):
             session.lasting = {id(x) for module in self._model.modules() for x in leaves(vars(module))}
 
             def call() -> Any:

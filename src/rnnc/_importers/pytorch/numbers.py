@@ -48,7 +48,7 @@ def dim_of(value: Any) -> Dim | None:
 def fixed(dim: Dim, use: str) -> int:
     """For Python code that must have a real number: by a stand-in for its built-in, or by fixing the axis."""
     frame = caller()
-    session().memory.overlay.cover(frame)
+    session().capture.overlay.cover(frame)
     if not steps.varies(dim) and feeds_loop(frame):
         raise steps.irregular(
             "its steps are not counted by range() or a tensor", steps.Extent(dim, site_of(frame))
@@ -299,7 +299,7 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 def _compare(name: str, difference: Dim) -> bool:
     frame = caller()
     if {"min", "max"} & set(frame.f_code.co_names):
-        session().memory.overlay.cover(frame)
+        session().capture.overlay.cover(frame)
     reason = f"{site_of(frame)} branches on a size"
     if not isinstance(difference, int) and repeats_loop(frame):
         extent = steps.Extent(difference, site_of(frame))

@@ -164,7 +164,7 @@ class Proxy(torch.Tensor):
     @property
     def shape(self) -> Any:  # type: ignore[override]
         self.memory.asked = True
-        session().memory.overlay.cover_legacy(caller())
+        session().capture.overlay.cover_legacy(caller())
         sizes = [number(size) for size in self.form.shape]
         if self.form.is_static and self.packing is None:
             return torch.Size(sizes)
@@ -191,7 +191,7 @@ class Proxy(torch.Tensor):
 
     def item(self) -> Any:
         """A number that depends on data stays a tensor, which does most of what a number does."""
-        session().memory.overlay.cover_legacy(caller())
+        session().capture.overlay.cover_legacy(caller())
         scalar = t.reshape(self.read(), ())
         return Proxy.of_numbers(scalar) if scalar.known is None else scalar.known.item()
 
@@ -228,7 +228,7 @@ class Proxy(torch.Tensor):
 
     def __float__(self) -> float:
         if self.read().known is None:
-            session().memory.overlay.cover(caller())
+            session().capture.overlay.cover(caller())
         return float(self.constant().item())
 
     def __int__(self) -> int:
@@ -238,7 +238,7 @@ class Proxy(torch.Tensor):
         if self.form.dtype.is_float:
             raise TypeError("only integer tensors can be an index")
         if self.read().known is None:
-            session().memory.overlay.cover(caller())
+            session().capture.overlay.cover(caller())
         return int(self.constant().item())
 
     def __len__(self) -> int:
@@ -276,9 +276,9 @@ def proxy_of(tensor: torch.Tensor) -> Proxy:
         return tensor
     current = session()
     if id(tensor) in current.constants:
-        _refuse_changes_through_numpy(tensor, current.memory.weights[id(tensor)][1])
+        _refuse_changes_through_numpy(tensor, current.capture.weights[id(tensor)][1])
     else:
-        weights = current.memory.weights
+        weights = current.capture.weights
         if id(tensor) not in weights:
             weights[id(tensor)] = tensor, to_array(tensor)
         with current.root.active(), torch._C.DisableTorchFunction():

@@ -32,7 +32,7 @@ def python_length(length: Any) -> int:
     """For `__len__`, which can give nothing but an int. The stand-in for `len` never comes here."""
     if type(length) is not Size:
         return length
-    session().memory.overlay.cover(caller())
+    session().capture.overlay.cover(caller())
     raise TypeError(f"the length {length} is only known when the model runs")  # list() takes this calmly
 
 
@@ -96,7 +96,7 @@ class Steps(list[Any]):
         frame = caller()
         if isinstance(self.length, int) or operation(frame).opname.startswith("UNPACK_"):
             return iter(self.unrolled())
-        session().memory.overlay.cover(frame)
+        session().capture.overlay.cover(frame)
         return iterate(self.copy())
 
     def __reversed__(self) -> Iterator[Any]:

@@ -46,8 +46,8 @@ def refusal(message: str) -> RefusalError:
 
 
 @dataclass
-class Memory:
-    """What outlives a run."""
+class CaptureState:
+    """What one capture keeps from each run of `forward` for the next."""
 
     overlay: Overlay
     example: Sequence[Array]
@@ -58,8 +58,8 @@ class Memory:
 
 
 class Session:
-    def __init__(self, memory: Memory, inputs: Sequence[Tensor]) -> None:
-        self.memory = memory
+    def __init__(self, capture: CaptureState, inputs: Sequence[Tensor]) -> None:
+        self.capture = capture
         self.inputs = inputs
         self.root = current()
         self.constants: dict[int, Any] = {}  # proxies, by the id of the torch tensor
@@ -96,8 +96,8 @@ class Session:
         """Calls the input axis behind `dim` by `name`, unless either is taken."""
         taken = {item.name for x in self.inputs for item in dims.symbols(*x.shape)}
         behind = [item.name for item in dims.symbols(dim)]
-        if len(behind) == 1 and behind[0] in self.memory.unnamed and name not in taken:
-            self.memory.names[behind[0]] = name
+        if len(behind) == 1 and behind[0] in self.capture.unnamed and name not in taken:
+            self.capture.names[behind[0]] = name
             raise Restart
 
     def measure(self, count: Tensor, limit: Dim | None = None, low: int = 0) -> Dim:
@@ -125,8 +125,8 @@ class Session:
         graph = self.root.finish([x.value for x in self.inputs], [self.root.adopt(count.value)])
         ports = (Port("", ""),) * len(self.inputs)
         program = Program(graph, (), ports, (), Branch("dict", ()), 0)
-        sizes = bind_sizes(program, [x.shape for x in self.memory.example])
-        return int(Interpreter(sizes).run(graph, self.memory.example)[0])
+        sizes = bind_sizes(program, [x.shape for x in self.capture.example])
+        return int(Interpreter(sizes).run(graph, self.capture.example)[0])
 
 
 def session() -> Session:

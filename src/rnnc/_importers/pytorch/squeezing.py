@@ -35,7 +35,7 @@ class Squeezed(Deferred):
         return self
 
     def give_up(self) -> NoReturn:
-        session().memory.decided_squeezes |= self.sites
+        session().capture.decided_squeezes |= self.sites
         raise Restart
 
 
@@ -46,7 +46,7 @@ def postponed(x: Proxy, axes: list[int]) -> Squeezed | None:
         frame = frame.f_back
     site = frame.f_code, frame.f_lineno
     unsure = [axis for axis in axes if dims.equal(shape[axis], 1) is None]
-    if not unsure or x.packing is not None or site in session().memory.decided_squeezes:
+    if not unsure or x.packing is not None or site in session().capture.decided_squeezes:
         return None
     ones = [axis for axis in axes if shape[axis] == 1]
     kept = tuple(axis - sum(one < axis for one in ones) for axis in unsure)

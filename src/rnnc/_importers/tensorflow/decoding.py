@@ -69,7 +69,7 @@ class Library:
             count, depth = 0, 0
             for node in self._protos[name].node_def:
                 inner = [self._inlined(x, (*callers, name)) for x in _callees(node) if x in self._protos]
-                visits = 2 if node.op.endswith(("If", "Case")) else 1  # a branch is rehearsed first
+                visits = 2 if node.op.endswith(("If", "Case")) else 1  # a branch gets a dry run first
                 count += 1 + visits * sum(size for size, _ in inner)
                 depth = max([depth, *(1 + levels for _, levels in inner)])
             self._sizes[name] = count, depth

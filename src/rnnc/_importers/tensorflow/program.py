@@ -61,7 +61,7 @@ def _traced(model: Model, interface: Interface, options: Options) -> Program:
             as_fed(model.nodes[item.ref.node], Typed(fed[name], values.element_for(dtypes[name])))
             for name, item in interface.inputs.items()
         ]
-        with sizes.folding():
+        with sizes.symbolic_evaluation():
             scope = Scope(model)
             items = scope.run(interface.function, arguments, interface.function.results)
             check_assignments(scope, interface.function)

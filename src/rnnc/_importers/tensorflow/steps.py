@@ -51,9 +51,9 @@ class Step:
 
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
-        self.counter = sizes.folder().unknown(low=0)
+        self.counter = sizes.evaluator().unknown(low=0)
         self.number = self.blank(TensorType(t.INT, ()))  # of steps taken
-        sizes.folder().found[self.number.value] = np.array(self.counter, object)
+        sizes.evaluator().found[self.number.value] = np.array(self.counter, object)
         self.walks: dict[Walk, Tensor] = {}
         self.masks: dict[tuple[Value, Line], Tensor] = {}  # position < each element of an outer tensor
 

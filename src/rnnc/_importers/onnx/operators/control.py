@@ -21,7 +21,7 @@ from rnnc._trace.sizes import Refinement
 
 @dataclass(frozen=True)
 class _Branch:
-    """What a rehearsal showed."""
+    """What a dry run showed."""
 
     fits: bool  # the sizes known so far, or the example's
     at_any_size: bool = False
@@ -38,7 +38,7 @@ def branch(
     if isinstance(known, bool):
         return call.scope.run_body(branches[known], [])
     scope = replace(call.scope, read_step=None)
-    then, otherwise = (_rehearsed(scope, graph) for graph in branches.values())
+    then, otherwise = (_dry_run(scope, graph) for graph in branches.values())
     always_run = then.at_any_size and otherwise.at_any_size and then.types == otherwise.types
     if always_run and then.is_a_test and otherwise.is_a_test:
         # A short-circuit `and` or `or`. As plain logic, it lets a loop find the count in its condition.
@@ -71,10 +71,10 @@ def _tensors(scope: Scope, graph: Graph) -> list[Typed]:
     ]
 
 
-def _rehearsed(scope: Scope, graph: Graph) -> _Branch:
+def _dry_run(scope: Scope, graph: Graph) -> _Branch:
     guards = len(current().sizes.guards)
     try:
-        with sizes.rehearsal() as builder:
+        with sizes.dry_run() as builder:
             types = [y.type for y in _tensors(scope, graph)]
             is_a_test = types == [TensorType(t.BOOL, ())] and not builder.finish([], []).has_effect
             return _Branch(True, len(builder.sizes.guards) == guards, is_a_test, types)

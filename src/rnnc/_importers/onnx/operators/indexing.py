@@ -56,7 +56,7 @@ def _bounds(given: Integers) -> list[Dim]:
 def _clamped(size: Dim, start: Dim, stop: Dim, step: int) -> tuple[Dim, Dim]:
     """The first position and the count."""
     if not dims.at_least(size, 0):  # only a guard says so, as after a convolution; a stand-in shows it
-        stand_in = sizes.folder().unknown(low=0)
+        stand_in = sizes.evaluator().unknown(low=0)
         first, count = (
             dims.substitute(x, {str(stand_in): size}) for x in _clamped(stand_in, start, stop, step)
         )

@@ -1,6 +1,6 @@
 """Loop, as a scan.
 
-The body is first rehearsed to learn its form: which states are constants, counters or growing lists, which
+The body first gets a dry run to learn its form: which states are constants, counters or growing lists, which
 tensors it walks along, and whether its condition is a count in disguise. What is left becomes the scan.
 """
 
@@ -66,7 +66,7 @@ class Loop:
     body: Graph
     states: list[Item]
     first: int  # the number of the first step
-    counter: Expr = field(default_factory=lambda: sizes.folder().unknown(low=0))
+    counter: Expr = field(default_factory=lambda: sizes.evaluator().unknown(low=0))
     carried: list[int] = field(default_factory=list)
     strides: dict[int, Dim] = field(default_factory=dict)
     growths: dict[int, Growth] = field(default_factory=dict)
@@ -75,12 +75,12 @@ class Loop:
 
     def run(self, limit: Tensor | None, proceed: Tensor) -> list[Item]:
         self._classify()
-        with sizes.rehearsal() as builder:
+        with sizes.dry_run() as builder:
             number = builder.input(TensorType(t.INT, ()))
-            rehearsed = self._rehearse(Tensor(number))
-            kept = [builder.adopt(y.value) for y in rehearsed.carried + rehearsed.stacked]
+            trial = self._dry_run(Tensor(number))
+            kept = [builder.adopt(y.value) for y in trial.carried + trial.stacked]
             needs_number = builder.finish([], kept).use_count(number) > 0
-            terms = list(conjuncts(sizes.scalar_of(rehearsed.condition)))
+            terms = list(conjuncts(sizes.scalar_of(trial.condition)))
         bounds = [bound for term in terms if (bound := self._bound(term)) is not None]
         counted = len(bounds) == len(terms) and sizes.scalar_of(proceed) is True
         most = _ENDLESS if limit is None else sizes.scalar_of(limit)
@@ -90,7 +90,7 @@ class Loop:
                 bounds = self._bound_by_walks(limit)
         elif not dims.at_least(most, _ENDLESS - self.first):
             bounds.append(dims.maximum(most, 0))
-        capped = not bounds and bool(rehearsed.stacked)
+        capped = not bounds and bool(trial.stacked)
         if capped and not is_pure(most) and limit is not None:
             bounds = [t.measure(limit, _MOST_STEPS, "limit")]
         elif capped and any(map(self._counts_to_data, terms)):
@@ -119,7 +119,7 @@ class Loop:
             raise ShapeChangeError(str(error)) from None  # unrolled steps may still get through
 
     def _classify_others(self) -> None:
-        with sizes.rehearsal() as builder:
+        with sizes.dry_run() as builder:
             blanks: list[Item] = [
                 Typed(Tensor(builder.input(x.type)), x.element)
                 if isinstance(x, Typed)
@@ -181,7 +181,7 @@ class Loop:
 
     def _step(self, number: Tensor, carries: Sequence[Tensor], read: Callable[[Walk], Tensor | None]) -> Step:
         builder = current()
-        sizes.folder().found[number.value] = np.array(self.counter, object)
+        sizes.evaluator().found[number.value] = np.array(self.counter, object)
 
         def read_step(x: Tensor, axis: int, position: Dim) -> Tensor | None:
             line = self._line(position)
@@ -204,7 +204,7 @@ class Loop:
             gains + [expect_tensor(y, "a scan output") for y in results[len(states) :]],
         )
 
-    def _rehearse(self, number: Tensor) -> Step:
+    def _dry_run(self, number: Tensor) -> Step:
         """A step on blank inputs, which notes the walks that it wants."""
         builder = current()
 

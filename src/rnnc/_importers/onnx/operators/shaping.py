@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from rnnc import _trace as t
 from rnnc._errors import FormatError, UnsupportedError
 from rnnc._importers import sizes
+from rnnc._importers.frozen_reshapes import reopened_shape
 from rnnc._importers.onnx.registry import operator
 from rnnc._importers.onnx.scope import Call
 from rnnc._importers.operators import choice
 from rnnc._importers.sizes import Integers
-from rnnc._importers.thawing import thawed_shape
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Expr
 from rnnc._library import indexing
@@ -20,7 +20,7 @@ from rnnc._trace import Operand, Tensor
 def reshape(call: Call, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     given = sizes.sizes_of(shape, "the shape")
     target = [x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(given)]
-    return t.reshape(x, thawed_shape(x.shape, target, call.scope.frozen, call.scope.merges) or target)
+    return t.reshape(x, reopened_shape(x.shape, target, call.scope.frozen, call.scope.merges) or target)
 
 
 @operator("Flatten")

@@ -41,7 +41,7 @@ def constant(
 
 @operator("Shape")
 def shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
-    sizes.folder().arithmetic.sizes.update(size for size in x.shape if not dims.at_least(size, 0))
+    sizes.evaluator().arithmetic.sizes.update(size for size in x.shape if not dims.at_least(size, 0))
     return Typed(sizes.tensor_of(x.shape[start:end]), INT64)
 
 

@@ -16,7 +16,7 @@ from rnnc._errors import FormatError, InputError, UnsupportedError
 from rnnc._importers.options import Options
 from rnnc._importers.pytorch.exported import axes, operators
 from rnnc._importers.pytorch.exported.archive import Archive, dtype_of, read_archive, reading, variant
-from rnnc._importers.pytorch.exported.thawing import Thaw, with_fitting_state
+from rnnc._importers.pytorch.exported.frozen_sizes import FrozenSizes, with_fitting_state
 from rnnc._importers.pytorch.importer import import_module
 from rnnc._importers.pytorch.proxy import Proxy, proxy_of, to_array
 from rnnc._importers.pytorch.session import is_tracing
@@ -147,7 +147,7 @@ class _Replay:
             elif given != (expected := _decoded(argument, {})):
                 raise InputError(f"an argument is {given!r}, but the archive was exported with {expected!r}")
         opened = axes.constrain(self._archive, tensors, arguments, self._named) if is_tracing() else {}
-        results = self._run(self._archive.graph, values | tensors, Thaw(opened) if opened else None)
+        results = self._run(self._archive.graph, values | tensors, FrozenSizes(opened) if opened else None)
         return self._nested(self._out_tree, iter(results))
 
     def _weights(self, values: dict[str, Any]) -> dict[str, Any]:
@@ -187,15 +187,17 @@ class _Replay:
             return tuple(children)
         raise UnsupportedError(f"the archive takes or gives a {kind}; export it with tuples, lists and dicts")
 
-    def _run(self, graph: Json, values: dict[str, Any], thaw: Thaw | None) -> list[Any]:
+    def _run(self, graph: Json, values: dict[str, Any], frozen: FrozenSizes | None) -> list[Any]:
         for node in graph["nodes"]:
             if node["target"] == _WITHOUT_GRADIENTS:
                 is_enabled, body, *operands = (_decoded(item["arg"], values) for item in node["inputs"])
                 with torch.set_grad_enabled(bool(is_enabled) and are_kept_apart()):
-                    results = self._run(body, dict(zip(_names(body["inputs"]), operands, strict=True)), thaw)
+                    results = self._run(
+                        body, dict(zip(_names(body["inputs"]), operands, strict=True)), frozen
+                    )
             elif is_tracing():
                 with t.layer(_layer(node)):
-                    results = _apply(self._converted[node["target"]], node, values, thaw)
+                    results = _apply(self._converted[node["target"]], node, values, frozen)
             else:
                 results = _apply(operators.native(node["target"]), node, values, None)
             names = _names(node["outputs"])
@@ -205,12 +207,14 @@ class _Replay:
         return [_decoded(output, values) for output in graph["outputs"]]
 
 
-def _apply(function: Callable[..., Any] | None, node: Json, values: dict[str, Any], thaw: Thaw | None) -> Any:
+def _apply(
+    function: Callable[..., Any] | None, node: Json, values: dict[str, Any], frozen: FrozenSizes | None
+) -> Any:
     assert function is not None
     given = {item["name"]: _decoded(item["arg"], values) for item in node["inputs"]}
     name = node["target"].split(".")[-2]
-    if thaw is not None:
-        given = thaw.arguments(name, given)
+    if frozen is not None:
+        given = frozen.arguments(name, given)
     elif not is_tracing():
         given = with_fitting_state(name, given)
     positional = [given.pop(item["name"]) for item in node["inputs"] if item["kind"] == _POSITIONAL]

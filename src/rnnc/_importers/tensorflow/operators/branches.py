@@ -71,7 +71,7 @@ def _for_one_step(
     It gets the first step alone, and its results are stretched to the shapes that the `other` branch gives.
     """
     length = next((x for x in (1 + difference, 1 - difference) if dims.as_symbol(x) and is_pure(x)), None)
-    if length is None or (types := _rehearsed(other, {str(length): 1}).types) is None:
+    if length is None or (types := _dry_run(other, {str(length): 1}).types) is None:
         return None
 
     def first_step(x: Typed) -> Item:
@@ -90,7 +90,7 @@ def _for_one_step(
         results = call.inline(function, given, is_conditional=True, step=None)
         return {port: stretched(y, type) for (port, y), type in zip(results.items(), types, strict=True)}
 
-    return trace if _rehearsed(trace).types == types else None
+    return trace if _dry_run(trace).types == types else None
 
 
 @operator("Case", "StatelessCase", inert="output_shapes", takes_handles=True)
@@ -118,7 +118,7 @@ def device_index(*, device_names: Sequence[str]) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Rehearsal:
+class _DryRun:
     fits: bool = True  # the sizes known so far, or the example's
     is_safe: bool = False  # it cannot fail, and holds no loop
     has_products: bool = False
@@ -131,7 +131,7 @@ def _choose(
     known = sizes.scalar_of(condition)
     if isinstance(known, bool):
         return (then if known else otherwise)(is_conditional)
-    first, second = _rehearsed(then), _rehearsed(otherwise)
+    first, second = _dry_run(then), _dry_run(otherwise)
     if first.fits != second.fits and not is_conditional:
         require(
             call,
@@ -176,27 +176,27 @@ def _tensors(results: _Results) -> list[Any]:
     return [y.stacked() if isinstance(y, TensorList) else values.tensor(y, what) for y in results.values()]
 
 
-def _rehearsed(side: _Side, unless: Mapping[str, Dim] | None = None) -> _Rehearsal:
+def _dry_run(side: _Side, unless: Mapping[str, Dim] | None = None) -> _DryRun:
     """At the sizes in `unless`, and no others, the side is not taken. Guards that they meet are free."""
     guards = len(current().sizes.guards)
     try:
-        with sizes.rehearsal() as builder:
+        with sizes.dry_run() as builder:
             graph = builder.finish([], [builder.adopt(y.value) for y in _tensors(side(True))])
             added = list(builder.sizes.guards.values())[guards:]
             is_free = all(unless and _holds(guard, unless) for guard in added)
-            return _Rehearsal(
+            return _DryRun(
                 is_safe=not graph.has_effect and not any(node.op.graphs for node in graph.nodes),
                 has_products=any(isinstance(node.op, Contract) for node in graph.nodes),
                 types=graph.output_types if is_free else None,
             )
     except IllTypedError:
-        return _Rehearsal(fits=False)
+        return _DryRun(fits=False)
     except UnsupportedError:
-        return _Rehearsal()
+        return _DryRun()
     except Refinement as refinement:
         if unless and refinement.name not in unless:
             raise  # what every other length needs of another axis may be asked of this length too
-        return _Rehearsal()
+        return _DryRun()
 
 
 def _holds(guard: Guard, given: Mapping[str, Dim]) -> bool:

@@ -72,7 +72,7 @@ class Loop:
         self._classify()
         while True:
             try:
-                with sizes.rehearsal() as builder:
+                with sizes.dry_run() as builder:
                     step = Step(builder)
                     trips = trips_of(self._test(self._blanks(Body(step))), step)
                 with Builder(current().sizes, current()).active() as builder:

@@ -25,7 +25,7 @@ def default(x: Item) -> Item:
 
 @operator("Shape", "VariableShape")
 def shape(x: Tensor, *, out_type: Element = INT32) -> Tensor:
-    sizes.folder().arithmetic.sizes.update(size for size in x.shape if not dims.at_least(size, 0))
+    sizes.evaluator().arithmetic.sizes.update(size for size in x.shape if not dims.at_least(size, 0))
     return Typed(sizes.tensor_of(x.shape), out_type)
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from rnnc._importers.frozen_reshapes import reopened_shape
 from rnnc._importers.pytorch.numbers import dim_of, number
 from rnnc._importers.pytorch.proxy import proxy_of
 from rnnc._importers.pytorch.session import is_tracing, refusal
 from rnnc._importers.pytorch.trees import leaves, map_leaves
-from rnnc._importers.thawing import thawed_shape
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 
@@ -20,7 +20,7 @@ _RESHAPES = ("view", "reshape", "_unsafe_view")
 _COMPUTED = ("other", "size", "sizes", "shape", "repeats", "index", "start", "end", "length", "kernel_size")
 
 
-class Thaw:
+class FrozenSizes:
     """`opened` gives the old size of each symbol whose axis the archive had frozen."""
 
     def __init__(self, opened: Mapping[str, int]) -> None:
@@ -34,7 +34,7 @@ class Thaw:
         shapes = [proxy_of(x).form.shape for x in leaves(given) if isinstance(x, torch.Tensor)]
         if name in _RESHAPES and (key := "shape" if "shape" in given else "size") in given:
             target = [size for size in map(dim_of, given[key]) if size is not None]
-            if (shape := thawed_shape(shapes[0], target, self._opened, self._merges)) is not None:
+            if (shape := reopened_shape(shapes[0], target, self._opened, self._merges)) is not None:
                 return given | {key: [number(size) for size in shape]}
         if name in _CUTS:
             for symbol in dims.symbols(shapes[0][given.get("dim", 0)]):

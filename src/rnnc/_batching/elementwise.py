@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rnnc._batching.facts import UNKNOWN, Cell, Runs
+from rnnc._batching.facts import UNKNOWN, AbstractValue, Runs
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Expr
 from rnnc._ir.types import BOOL, INT, DType
@@ -23,28 +23,32 @@ _ON_SIZES: dict[str, Callable[..., Dim]] = {
 }
 
 
-def apply(runs: Runs, function: str, dtype: DType, cells: Sequence[Cell], in_padding: bool) -> Cell:
+def apply(
+    runs: Runs, function: str, dtype: DType, abstracts: Sequence[AbstractValue], in_padding: bool
+) -> AbstractValue:
     """`dtype` is the operands'. In the padding, a number that is unknown need not be finite."""
     if function == "select":
-        return _select(runs, *cells)
-    may_be_nan = any(cell.may_be_nan for cell in cells)
+        return _select(runs, *abstracts)
+    may_be_nan = any(abstract.may_be_nan for abstract in abstracts)
     if may_be_nan and FUNCTIONS[function].result in (BOOL, INT):
         return UNKNOWN  # the NaN, by which a wrong guess shows, would be lost
-    values = [cell.value for cell in cells]
+    values = [abstract.value for abstract in abstracts]
     if all(isinstance(value, int | float) for value in values):
         with np.errstate(all="ignore"):
             result = FUNCTIONS[function].reference(*(np.array(value, dtype.numpy) for value in values))
         return runs.known(constant(result.item()), may_be_nan)
     if (value := _formula(runs, function, dtype, values)) is not None:
         return runs.known(value)
-    if (not dtype.is_float or in_padding) and (cell := _shortcut(runs, function, dtype, cells)) is not None:
-        return replace(cell, may_be_nan=cell.may_be_nan or may_be_nan)
-    is_same = all(cell.is_same for cell in cells)
+    if (not dtype.is_float or in_padding) and (
+        abstract := _shortcut(runs, function, dtype, abstracts)
+    ) is not None:
+        return replace(abstract, may_be_nan=abstract.may_be_nan or may_be_nan)
+    is_same = all(abstract.is_same for abstract in abstracts)
     if is_same and (function, dtype) == ("to_int", BOOL):
         return runs.known(runs.between(0, 1))
     if (function, dtype) == ("eq", INT) and isinstance(values[0], Expr) and values[1] == 0:
-        return Cell(None, is_same, zero=values[0])
-    return Cell(None, is_same, may_be_nan)
+        return AbstractValue(None, is_same, zero=values[0])
+    return AbstractValue(None, is_same, may_be_nan)
 
 
 def constant(number: bool | int | float) -> int | float:
@@ -52,7 +56,9 @@ def constant(number: bool | int | float) -> int | float:
     return int(number) if math.isfinite(number) and number == int(number) and abs(number) <= 2**63 else number
 
 
-def _select(runs: Runs, condition: Cell, chosen: Cell, other: Cell) -> Cell:
+def _select(
+    runs: Runs, condition: AbstractValue, chosen: AbstractValue, other: AbstractValue
+) -> AbstractValue:
     if isinstance(condition.value, int):
         return chosen if condition.value else other
     a, b = chosen.value, other.value
@@ -94,9 +100,11 @@ def _compared(runs: Runs, function: str, a: Dim, b: Dim) -> int | None:
     return None
 
 
-def _shortcut(runs: Runs, function: str, dtype: DType, cells: Sequence[Cell]) -> Cell | None:
+def _shortcut(
+    runs: Runs, function: str, dtype: DType, abstracts: Sequence[AbstractValue]
+) -> AbstractValue | None:
     """The result where one operand settles it, or leaves the other as it is."""
-    for position, (own, other) in enumerate([cells, cells[::-1]] if len(cells) == 2 else []):
+    for position, (own, other) in enumerate([abstracts, abstracts[::-1]] if len(abstracts) == 2 else []):
         is_first, rule = position == 0, (function, own.value)
         if rule in (("mul", 1), ("add", 0), ("or", 0)) or (rule == ("sub", 0) and not is_first):
             return other

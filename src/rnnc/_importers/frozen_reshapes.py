@@ -9,7 +9,7 @@ from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Expr
 
 
-def thawed_shape(
+def reopened_shape(
     source: Sequence[Dim],
     target: Sequence[Dim],
     frozen: Mapping[str, int],
