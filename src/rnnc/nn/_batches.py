@@ -1,7 +1,7 @@
 """The batches of an epoch, from arrays or from an iterable."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,10 +12,8 @@ from rnnc._ir.types import Array
 from rnnc._runtime.nesting import nester
 from rnnc.nn import _checks
 from rnnc.nn._survey import survey
+from rnnc.nn._training import Trainable
 from rnnc.tensor._trees import flatten
-
-if TYPE_CHECKING:
-    from rnnc.nn._model import Model
 
 _DEFAULT_SIZE = 32
 _FORMS = "pass a tuple of arrays, as in (x, labels), or a list or other iterable of such tuples"
@@ -24,7 +22,7 @@ _FORMS = "pass a tuple of arrays, as in (x, labels), or a list or other iterable
 class Batches:
     """A tuple holds arrays with examples along their batch axes. Any other iterable gives batches."""
 
-    def __init__(self, model: "Model", data: Any, size: int | None, what: str) -> None:
+    def __init__(self, model: Trainable, data: Any, size: int | None, what: str) -> None:
         self._data, self._what = data, what
         self.size = _DEFAULT_SIZE if size is None else _checks.count("batch_size", size)
         self.rows: int | None = None
@@ -44,7 +42,7 @@ class Batches:
         elif hasattr(data, "shape") or isinstance(data, str | bytes | Mapping) or not _is_iterable(data):
             raise InputError(f"{what} is a {type(data).__name__}; {_FORMS}")
 
-    def _batch_axes(self, model: "Model") -> list[int]:
+    def _batch_axes(self, model: Trainable) -> list[int]:
         """A model may fix its batch size, so it is first shown one batch, and then all the data."""
         cut = [x[: self.size] if x.ndim else x for x in self.arrays]
         found = survey(model, self._nest(cut)) or survey(model, self._nest(self.arrays))

@@ -10,11 +10,10 @@ from rnnc import tensor
 from rnnc._errors import InputError, UnsupportedError
 from rnnc._importers.signature import as_array
 from rnnc._ir.dims import Dim
-from rnnc._runtime.nesting import nester
 from rnnc._trace.builder import is_tracing
 from rnnc.nn import _checks
 from rnnc.nn._model import Model
-from rnnc.nn._programs import Method
+from rnnc.nn._programs import Method, mapped
 from rnnc.nn._scope import inside
 from rnnc.tensor import Tensor
 from rnnc.tensor._control import output_and_state, step_mask
@@ -160,13 +159,6 @@ class Cell(Model):
             )
             for index, (x, shape) in enumerate(zip(state, shapes))
         ]
-
-
-def mapped(function: Any, outputs: Any) -> Any:
-    """A cell's output may be nested."""
-    leaves: list[Any] = []
-    tree = flatten(outputs, leaves)
-    return nester(tree)([function(leaf) for leaf in leaves])
 
 
 def _stacked(steps: Sequence[Any], axis: int) -> Any:

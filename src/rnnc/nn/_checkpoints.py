@@ -7,7 +7,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -16,12 +16,10 @@ from safetensors import SafetensorError
 from rnnc._archive.atomic import as_path, replacing
 from rnnc._errors import FormatError, InputError
 from rnnc._ir.types import Array
+from rnnc.nn._module import Module
 from rnnc.nn._optimizers import Optimizer
 from rnnc.nn._parameter import Parameter
 from rnnc.nn._state import by_first_path, set_training_state, training_state
-
-if TYPE_CHECKING:
-    from rnnc.nn._model import Model
 
 VERSION = 1
 KEY = "rnnc_checkpoint"
@@ -38,7 +36,7 @@ class Checkpoint(NamedTuple):
     run: dict[str, Any] | None  # how far `fit` has come
 
 
-def save(model: "Model", path: str | os.PathLike[str], notes: Any = None, run: Any = None) -> None:
+def save(model: Module, path: str | os.PathLike[str], notes: Any = None, run: Any = None) -> None:
     held = by_first_path(model, Parameter)
     tensors = {_TRAINING + name: x for name, x in training_state(model).items()}
     tensors |= {_PARAMETERS + name: item._values() for name, item in held.items() if item._array is not None}
@@ -80,7 +78,7 @@ def read(path: str | os.PathLike[str]) -> Checkpoint:
         ) from None
 
 
-def restore(model: "Model", checkpoint: Checkpoint, path: str | os.PathLike[str]) -> None:
+def restore(model: Module, checkpoint: Checkpoint, path: str | os.PathLike[str]) -> None:
     """All of it, or if a part does not fit, none."""
     model._migrate_all(checkpoint.parameters)
     held = model.parameters()
@@ -102,7 +100,7 @@ def restore(model: "Model", checkpoint: Checkpoint, path: str | os.PathLike[str]
         ) from None
 
 
-def set_weights(model: "Model", checkpoint: Checkpoint, partial: bool = False) -> None:
+def set_weights(model: Module, checkpoint: Checkpoint, partial: bool = False) -> None:
     """A layer that has never been used has no weights to save, and needs none."""
     model._migrate_all(checkpoint.parameters)
     held = model.parameters()
@@ -113,7 +111,7 @@ def set_weights(model: "Model", checkpoint: Checkpoint, partial: bool = False) -
     model.set_parameters(checkpoint.parameters, partial=True)
 
 
-def _optimizers(model: "Model") -> dict[str, str]:
+def _optimizers(model: Module) -> dict[str, str]:
     return {path: type(item).__name__ for path, item in by_first_path(model, Optimizer).items()}
 
 

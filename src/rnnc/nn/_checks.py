@@ -16,6 +16,10 @@ def count(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
+def optional_count(name: str, value: Any) -> int | None:
+    return None if value is None else count(name, value)
+
+
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high:
         raise InputError(f"{name} must be a number from {low:g} to {high:g}, not {value!r:.80}")

@@ -1,110 +1,104 @@
-"""The engines behind direct calls of a model."""
+"""The compiled engines and steps that a model keeps, and when they go out of date."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, TypeVar
 
 import numpy as np
 
 from rnnc._errors import InputError
 from rnnc._importers.signature import as_array
 from rnnc._ir.binding import bind_sizes, check_guards
-from rnnc._ir.program import Program
 from rnnc._runtime.engine import Engine
 from rnnc.nn._parameter import tracing
 from rnnc.nn._programs import Method, program_of
 from rnnc.nn._scope import Layer
-from rnnc.nn._snapshot import ENGINES, Snapshot
+from rnnc.nn._snapshot import ENGINES, STEPS, Snapshot
+from rnnc.nn._state import setup_of
+from rnnc.nn._steps import Step
 from rnnc.tensor._trees import flatten
 
 _MOST_ENGINES = 32
 _MOST_SHAPES = 1024
 
-
-class Compiled(Protocol):
-    _program: Program
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+_Compiled = TypeVar("_Compiled", Engine, Step)
 
 
-class _Engines:
+class _Cache:
     """One engine serves every size of its dynamic axes. A model that fixes an axis gets one for each size."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
-        self.compiled: list[tuple[Hashable, Compiled]] = []
-        self._by_shapes: dict[Hashable, Compiled] = {}
+        self._compiled: list[tuple[Hashable, Engine | Step]] = []
+        self._by_shapes: dict[Hashable, Engine | Step] = {}
 
-    def find(self, form: Hashable, shapes: tuple[tuple[int, ...], ...]) -> Compiled | None:
-        engine = self._by_shapes.get((form, shapes))
+    def find(self, key: Hashable, shapes: tuple[tuple[int, ...], ...]) -> Any:
+        engine = self._by_shapes.get((key, shapes))
         if engine is None:
-            engine = next((x for key, x in self.compiled if key == form and _takes(x, shapes)), None)
+            engine = next((x for own, x in self._compiled if own == key and _takes(x, shapes)), None)
             if len(self._by_shapes) >= _MOST_SHAPES:
                 self._by_shapes = {}
             if engine is not None:
-                self._by_shapes[form, shapes] = engine
+                self._by_shapes[key, shapes] = engine
         return engine
 
-    def add(self, form: Hashable, engine: Compiled) -> None:
-        self.compiled = [(form, engine), *self.compiled[: _MOST_ENGINES - 1]]
+    def add(self, key: Hashable, engine: Engine | Step) -> None:
+        self._compiled = [(key, engine), *self._compiled[: _MOST_ENGINES - 1]]
         self._by_shapes = {}
 
 
-def engine_for(method: Method, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Compiled:
-    """An engine that takes these arguments, with the model's present weights and settings."""
-    return compiled_for(
-        method,
-        args,
-        kwargs,
-        lambda: Engine(program_of(method, method.by_name(args, kwargs), {}, {})),
-        ENGINES,
-    )
+def engine_for(method: Method, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Engine:
+    """An engine that takes these arguments, with the model's present weights compiled in."""
+    return _cached(method, args, kwargs, ENGINES, None, lambda given: Engine(program_of(method, given)))
 
 
-def compiled_for(
+def step_for(
+    method: Method, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool, kind: Hashable = None
+) -> Step:
+    """A step that takes these arguments. `kind` tells apart methods that have the same name."""
+    setup = setup_of(method.model)
+    kind = (training, kind, setup.threads)
+    return _cached(method, args, kwargs, STEPS, kind, lambda given: Step(method, given, training, setup))
+
+
+def _cached(
     method: Method,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    build: Callable[[], Compiled],
     store: str,
-    kind: Hashable = None,
-) -> Compiled:
-    """What the model's attribute `store` holds of this kind for these arguments, or else a new one."""
+    kind: Hashable,
+    build: Callable[[dict[str, Any]], _Compiled],
+) -> _Compiled:
+    """Looks in the model's attribute `store`. On a miss, `build` is given the arguments by name."""
     leaves: list[Any] = []
     tree = flatten((*args, kwargs), leaves, fix_numbers=True)
     arrays = [x if type(x) is np.ndarray else as_array(x, "an argument") for x in leaves]
-    # By its text, since 1, 1.0 and True are equal but trace differently.
-    form = (
-        method.function.__name__,
-        kind,
-        repr(tree),
-        tuple([x.dtype.kind == "f" or x.dtype for x in arrays]),
-    )
-    shapes = tuple([x.shape for x in arrays])
-    engine = _current(method.model, store).find(form, shapes)
-    if engine is not None:
+    dtypes = tuple([x.dtype.kind == "f" or x.dtype for x in arrays])
+    # The tree goes in as text, since 1, 1.0 and True are equal but trace differently.
+    key, shapes = (method.function.__name__, kind, repr(tree), dtypes), tuple([x.shape for x in arrays])
+    if (engine := _current(method.model, store).find(key, shapes)) is not None:
         return engine
     with tracing():
-        engines = _current(method.model, store)
-        engine = engines.find(form, shapes)
-        if engine is None:
-            engine = build()
+        cache = _current(method.model, store)
+        if (engine := cache.find(key, shapes)) is None:
+            engine = build(method.by_name(args, kwargs))
             # The trace may have made parameters, which no earlier engine can have used.
-            engines.snapshot = Snapshot(method.model, store == ENGINES)
-            engines.add(form, engine)
+            cache.snapshot = Snapshot(method.model, store == ENGINES)
+            cache.add(key, engine)
         return engine
 
 
-def _current(model: Layer, store: str) -> _Engines:
-    engines: _Engines | None = vars(model).get(store)
-    if engines is None or not engines.snapshot.is_current():
+def _current(model: Layer, store: str) -> _Cache:
+    """The model's cache, which is emptied if anything that a trace may read has changed."""
+    cache: _Cache | None = vars(model).get(store)
+    if cache is None or not cache.snapshot.is_current():
         with tracing():  # another thread's trace may be half way through making parameters
-            engines = vars(model).get(store)
-            if engines is None or not engines.snapshot.is_current():
-                engines = vars(model)[store] = _Engines(Snapshot(model, store == ENGINES))
-    return engines
+            cache = vars(model).get(store)
+            if cache is None or not cache.snapshot.is_current():
+                cache = vars(model)[store] = _Cache(Snapshot(model, store == ENGINES))
+    return cache
 
 
-def _takes(engine: Compiled, shapes: Sequence[tuple[int, ...]]) -> bool:
+def _takes(engine: Engine | Step, shapes: Sequence[tuple[int, ...]]) -> bool:
     try:
         check_guards(engine._program.guards, bind_sizes(engine._program, shapes))
     except InputError:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,9 +18,7 @@ from rnnc.nn._metrics import Metric, Metrics, accuracy, add, losses_in, means, m
 from rnnc.nn._progress import Report
 from rnnc.nn._state import setup_of
 from rnnc.nn._survey import Survey, survey
-
-if TYPE_CHECKING:
-    from rnnc.nn._model import Model
+from rnnc.nn._training import Trainable
 
 _START_ANEW = "call model.load_checkpoint, and then fit with another file as checkpoint="
 
@@ -39,7 +37,7 @@ class _Run:
 
 
 def fit(
-    model: "Model",
+    model: Trainable,
     /,
     data: Any,
     *,
@@ -128,7 +126,7 @@ def fit(
 
 
 def evaluate(
-    model: "Model",
+    model: Trainable,
     /,
     data: Any,
     *,
@@ -145,7 +143,7 @@ def evaluate(
 
 
 def _evaluated(
-    model: "Model", batches: Batches, measures: dict[str, Metric], report: Report, what: str
+    model: Trainable, batches: Batches, measures: dict[str, Metric], report: Report, what: str
 ) -> dict[str, float]:
     totals: dict[str, list[float]] = {}
     evaluation = _Pass(model, model.test_one_batch, measures, totals)
@@ -161,7 +159,7 @@ class _Pass:
 
     def __init__(
         self,
-        model: "Model",
+        model: Trainable,
         step: Callable[..., Any],
         measures: dict[str, Metric],
         totals: dict[str, list[float]],
@@ -226,7 +224,7 @@ def _refuse_to_replace(path: Path) -> None:
 
 
 def _resumed(
-    model: "Model", path: Path, plan: dict[str, Any], batches: Batches
+    model: Trainable, path: Path, plan: dict[str, Any], batches: Batches
 ) -> tuple[_Run, Iterator[Any] | None]:
     """The saved run, and the rest of its epoch if that had to be read from an iterable."""
     saved = _checkpoints.read(path)

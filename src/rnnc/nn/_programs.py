@@ -92,20 +92,16 @@ def program_for_options(method: Method, options: Options) -> Program:
     shaped = {name: _SHAPE_ONLY for name in options.shapes if name not in nested and name not in example}
     if not example and not shaped:
         raise InputError("the model needs an example of its arguments, rnnc.compile(model, (x,)), or shapes=")
-    program = program_of(method, {**example, **shaped}, pinned, options.shapes, options.outputs)
+    program = program_of(method, {**example, **shaped}, options)
     return program if options.outputs is None else without_unused_inputs(program)
 
 
 _SHAPE_ONLY = object()  # a float32 input that has no example
 
 
-def program_of(
-    method: Method,
-    given: Mapping[str, Any],
-    pinned: Mapping[str, Any],
-    shapes: Mapping[str, Sequence[int | str | None]],
-    chosen: Sequence[str] | None = None,
-) -> Program:
+def program_of(method: Method, given: Mapping[str, Any], options: Options | None = None) -> Program:
+    """Traces a call with the arguments `given` by name. `options` may pin others, and choose outputs."""
+    pinned, shapes, chosen = (options.pin, options.shapes, options.outputs) if options else ({}, {}, None)
     ordered = method.in_order({**given, **pinned})
     values: list[Any] = []
     tree = flatten({key: x for key, x in ordered.items() if key not in pinned}, values, fix_numbers=True)
@@ -121,7 +117,7 @@ def program_of(
     results: list[Tree] = []
 
     def run(*tensors: t.Tensor) -> list[t.Tensor]:
-        arguments = {**nester(tree)(tensors), **{key: _constant(x) for key, x in pinned.items()}}
+        arguments = nester(tree)(tensors) | mapped(copied, dict(pinned), fix_numbers=True)
         with outermost(method.model) as scope:
             result = method.call(arguments)
         result_tree, outputs = _flat_result(result, method.model)
@@ -159,10 +155,10 @@ def _example(name: str, value: Any) -> Any:
     return array
 
 
-def _constant(value: Any) -> Any:
+def mapped(function: Callable[[Any], Any], value: Any, fix_numbers: bool = False) -> Any:
+    """`value` with `function` applied to each tensor or array that is nested in it."""
     leaves: list[Any] = []
-    tree = flatten(value, leaves, fix_numbers=True)
-    return nester(tree)([copied(leaf) for leaf in leaves])
+    return nester(flatten(value, leaves, fix_numbers=fix_numbers))([function(leaf) for leaf in leaves])
 
 
 def _flat_result(result: Any, model: Layer) -> tuple[Tree, list[t.Tensor]]:

@@ -27,7 +27,8 @@ MODE = "_rnnc_mode"
 _OURS = frozenset({ENGINES, STEPS, SETUP, MODE})
 _PICKLES = "__slotnames__"  # which a class gains when an instance is first copied
 
-RESTING = "resting"  # the mode after `eval` on this very layer, which lasts while a model round it trains
+# Values of MODE. `eval` sets the second on the layer that it is called on; it lasts while a parent trains.
+TRAIN, KEPT_IN_EVAL = "train", "resting"
 
 _PLAIN = {bool, int, float, str, type(None)}
 # What rnnc or Python itself calls, though the user's code does not name it.
@@ -120,7 +121,7 @@ class _Places:
             [*map(len, self._sized)],
             [len(held) - (_PICKLES in held) for held in self._namespaces],
             [len(held.keys() - _OURS) for held in self._layers],
-            self._with_weights or [held.get(MODE) == RESTING for held in self._layers[1:]],
+            self._with_weights or [held.get(MODE) == KEPT_IN_EVAL for held in self._layers[1:]],
             [(x.shape, x.dtype, x.tobytes()) for x in arrays],
         ]
 

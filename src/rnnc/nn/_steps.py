@@ -1,7 +1,5 @@
 """Compiled steps: programs that take the weights as inputs, and may update them in place."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -19,23 +17,25 @@ from rnnc._ir.types import Array
 from rnnc._runtime.arrays import Converter
 from rnnc._runtime.nesting import Signature, nester
 from rnnc.nn._gating import gated
-from rnnc.nn._modes import resting_layers
 from rnnc.nn._parameter import tracing
 from rnnc.nn._programs import Method, program_of
-from rnnc.nn._variables import Recording, Variable, recording
+from rnnc.nn._scope import members
+from rnnc.nn._snapshot import KEPT_IN_EVAL, MODE
+from rnnc.nn._state import Setup
+from rnnc.nn._variables import Recording, recording
 from rnnc.tensor._control import loop_counters
 
 
 class Step:
     """Called as an engine is. It serves for as long as the model's settings stay, whatever the weights."""
 
-    def __init__(
-        self, method: Method, given: Mapping[str, Any], training: bool, random: Variable, threads: int | None
-    ) -> None:
+    def __init__(self, method: Method, given: Mapping[str, Any], training: bool, setup: Setup) -> None:
         traces: list[Recording] = []
+        layers = (item for _, item in members(method.model) if item is not method.model)
+        kept_in_eval = {id(x) for _, x in members([x for x in layers if vars(x).get(MODE) == KEPT_IN_EVAL])}
 
         def recorded(*args: Any, **kwargs: Any) -> Any:
-            step = Recording(random, training, resting_layers(method.model))
+            step = Recording(setup.random, training, kept_in_eval)
             traces.append(step)
             tokens = recording.set(step), loop_counters.set(() if training else None)
             try:
@@ -44,10 +44,10 @@ class Step:
                 recording.reset(tokens[0])
                 loop_counters.reset(tokens[1])
             if step.draws or step.watched:  # the count decides the next masks, and the next order of rows
-                step.write(random, step.read(random) + np.array([0, 1]))
+                step.write(setup.random, step.read(setup.random) + np.array([0, 1]))
             return result, tuple(step.watched), tuple(x[-1] for x in step.versions.values() if x[1:])
 
-        program = program_of(method._replace(function=recorded), given, {}, {})
+        program = program_of(method._replace(function=recorded), given)
         graph, count = program.graph, len(program.inputs)
         step = next(trace for trace in traces if trace.builder.owns(graph.outputs[0]))
         assert isinstance(program.results, Branch)
@@ -68,7 +68,7 @@ class Step:
             inputs=(*program.inputs, *ports),
         )
         self.input_count, self.loss_notes = count, step.loss_notes
-        self._settings = Settings(threads, in_place)
+        self._settings = Settings(setup.threads, in_place)
         self._executable: Executable | None = None
         self._signature = Signature(program.arguments, program.inputs)
         self._converter = Converter(program.inputs, program.outputs[: self._result_count])

@@ -3,17 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rnnc import _ops as ops
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 from rnnc._ir.graph import Graph, Value
 from rnnc._streaming.tracks import Track, follow_rows, track_by_shape
-from rnnc.nn._training import evaluation_step
-
-if TYPE_CHECKING:
-    from rnnc.nn._model import Model
+from rnnc.nn._training import Trainable, batch_step, has_own_step
 
 _Range = tuple[float, float]
 _ANY: _Range = (-math.inf, math.inf)
@@ -28,10 +25,10 @@ class Survey:
     threshold: float  # above which a single score stands for a 1
 
 
-def survey(model: "Model", batch: Sequence[Any]) -> Survey | None:
+def survey(model: Trainable, batch: Sequence[Any]) -> Survey | None:
     """None if the model cannot take the batch, which a step will then explain."""
     try:
-        step = evaluation_step(model, batch)
+        step = batch_step(model, batch, {}, training=False, outputs=not has_own_step(model))
     except Exception:  # the model's own code may raise anything
         return None
     graph, notes = step._program.graph, step.loss_notes

@@ -1,99 +1,120 @@
-"""What a model's `compile`, `train_one_batch` and `test_one_batch` run."""
-
-from __future__ import annotations
+"""Compiling a model, and running one batch through it."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 from rnnc import _trace as t
 from rnnc._errors import InputError, UnsupportedError
 from rnnc._importers.custom import advice_on
-from rnnc._runtime.nesting import nester
 from rnnc._trace.builder import is_tracing
-from rnnc.nn import _checks, _engines
+from rnnc.nn import _checks
+from rnnc.nn._engines import engine_for, step_for
+from rnnc.nn._module import Module
+from rnnc.nn._names import package_of
 from rnnc.nn._optimizers import Optimizer, scalar_loss
-from rnnc.nn._programs import Method, program_of
+from rnnc.nn._programs import Method, mapped, program_of
 from rnnc.nn._scope import inside
 from rnnc.nn._snapshot import STEPS
 from rnnc.nn._state import setup_of
 from rnnc.nn._steps import Step
-from rnnc.tensor._trees import flatten
-
-if TYPE_CHECKING:
-    from rnnc.nn._model import Model
 
 _Kind = inspect.Parameter
 _FRAMEWORKS = ("torch", "keras", "tf_keras", "tensorflow", "mxnet")
 
 
-def prepare(model: Model, inputs: Sequence[Any], loss: Any, optimizer: Any, threads: int | None) -> None:
-    is_foreign = str(getattr(loss, "__module__", "")).partition(".")[0] in _FRAMEWORKS
-    if loss is not None and (isinstance(loss, type) or not callable(loss) or is_foreign):
-        raise InputError(
-            f"loss= takes a function in rnnc.tensor, such as nn.softmax_cross_entropy, not {loss!r:.80}"
-        )
-    if not isinstance(optimizer, Optimizer | None):
-        raise InputError(f"optimizer= takes an optimizer, such as nn.Adam(1e-3), not {optimizer!r:.80}")
-    threads = None if threads is None else _checks.count("threads", threads)
-    has_own_step = hasattr(model, "train_step")
-    has_forward = sum("forward" in vars(kind) for kind in type(model).__mro__) > 1  # besides Model's
-    if loss is None and optimizer is None and threads is None and not has_own_step:
-        _engines.engine_for(model._method(), inputs, {})
-    elif has_forward or not has_own_step:
-        program_of(model._method(), model._method().by_name(inputs, {}), {}, {})
-    vars(model).update({name: x for name, x in (("loss", loss), ("optimizer", optimizer)) if x is not None})
-    setup = setup_of(model)
-    setup.inputs, setup.threads = len(inputs), threads or setup.threads
+class Trainable(Module):
+    """The part of a model that compiles and runs it: a direct call, a training step or a test step."""
 
+    loss: Callable[..., t.Tensor] | None = None
+    optimizer: Optimizer | None = None
 
-def run_step(
-    method: Method, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool, kind: Any = None
-) -> Any:
-    """Calls `method` with the weights as inputs. `kind` tells apart methods of one name."""
-    return _step_for(method, args, kwargs, training, kind)(*args, **kwargs)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(self._method(), args, kwargs)
 
+    def compile(
+        self,
+        inputs: Sequence[Any],
+        loss: Callable[..., t.Tensor] | None = None,
+        optimizer: Optimizer | None = None,
+        *,
+        threads: int | None = None,
+    ) -> None:
+        """Makes the parameters for a list of arguments, of which it reads only the shapes and types.
 
-def evaluation_step(model: Model, batch: Sequence[Any]) -> Step:
-    """The step of `test_one_batch`, with the outputs where it can give them."""
-    count, outputs = setup_of(model).inputs, not hasattr(model, "train_step")
-    method = _built_in_step(model, count, len(batch), False, True) if outputs else _own_step(model)
-    return _step_for(method, batch, {}, False, (count, outputs))
+        Args:
+            inputs: Arguments for `forward`. A batch is such arguments, and then the loss's targets.
+            loss: `loss(outputs, *targets)` gives one float. None keeps the model's present loss.
+            optimizer: Such as `nn.Adam(1e-3)`. None keeps the present one.
+            threads: For training steps. The default is every core.
+        """
+        if not isinstance(inputs, list | tuple):
+            raise InputError(f"compile takes a list of arguments, as in [x], not a {type(inputs).__name__}")
+        is_foreign = package_of(getattr(loss, "__module__", "")) in _FRAMEWORKS
+        if loss is not None and (isinstance(loss, type) or not callable(loss) or is_foreign):
+            raise InputError(
+                f"loss= takes a function in rnnc.tensor, such as nn.softmax_cross_entropy, not {loss!r:.80}"
+            )
+        if not isinstance(optimizer, Optimizer | None):
+            raise InputError(f"optimizer= takes an optimizer, such as nn.Adam(1e-3), not {optimizer!r:.80}")
+        threads, method = _checks.optional_count("threads", threads), self._method()
+        has_own_step = hasattr(self, "train_step")
+        has_forward = sum("forward" in vars(kind) for kind in type(self).__mro__) > 1  # besides Module's
+        if loss is None and optimizer is None and threads is None and not has_own_step:
+            engine_for(method, inputs, {})
+        elif has_forward or not has_own_step:
+            program_of(method, method.by_name(inputs, {}))
+        vars(self).update({key: x for key, x in (("loss", loss), ("optimizer", optimizer)) if x is not None})
+        setup = setup_of(self)
+        setup.inputs, setup.threads = len(inputs), threads or setup.threads
 
+    def train_one_batch(self, *batch: Any, outputs: bool = False, **named: Any) -> Any:
+        """Runs forward, loss, backward and update in train mode, as one native call. Gives the loss.
 
-def _step_for(
-    method: Method, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool, kind: Any
-) -> Step:
-    setup = setup_of(method.model)
+        With `outputs` it gives `(loss, outputs)`. Arguments by name go to `forward`. If the model defines
+        `train_step(self, *batch)`, that is compiled and run instead, and its result is given.
 
-    def build() -> Step:
-        return Step(method, method.by_name(args, kwargs), training, setup.random, setup.threads)
+        Raises:
+            InputError: An id, label or length is out of range, or the loss or its gradient is not finite.
+                Nothing has then changed.
+        """
+        return self._run_batch(batch, named, True, bool(outputs))
 
-    return cast(
-        Step, _engines.compiled_for(method, args, kwargs, build, STEPS, (training, kind, setup.threads))
-    )
+    def test_one_batch(self, *batch: Any, outputs: bool = False, **named: Any) -> Any:
+        """As `train_one_batch`, but in eval mode, and it changes nothing."""
+        return self._run_batch(batch, named, False, bool(outputs))
 
+    def _run(self, method: Method, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if is_tracing():
+            return method.function(*args, **kwargs)
+        if self.training or STEPS in vars(self):  # weights that keep changing are better not compiled in
+            return step_for(method, args, kwargs, self.training)(*args, **kwargs)
+        return engine_for(method, args, kwargs)(*args, **kwargs)
 
-def run_batch(
-    model: Model, batch: Sequence[Any], named: Mapping[str, Any], training: bool, outputs: bool
-) -> Any:
-    if is_tracing():
-        raise UnsupportedError(
-            "a batch cannot be run inside a model; in `train_step`, call optimizer.minimize"
-        )
-    own, count = getattr(model, "train_step", None), setup_of(model).inputs
-    if own is not None and outputs:
-        raise InputError(
-            "outputs=True is for the built-in step; return the outputs from `train_step` instead"
-        )
-    method = (
-        _own_step(model) if own is not None else _built_in_step(model, count, len(batch), training, outputs)
-    )
-    result = run_step(method, batch, named, training, (count, outputs))
-    if own is None:
+    def _run_batch(self, batch: Sequence[Any], named: dict[str, Any], training: bool, outputs: bool) -> Any:
+        if is_tracing():
+            raise UnsupportedError(
+                "a batch cannot be run inside a model; in `train_step`, call optimizer.minimize"
+            )
+        result = batch_step(self, batch, named, training, outputs)(*batch, **named)
+        if has_own_step(self):
+            return mapped(lambda x: x.item() if x.ndim == 0 else x, result)
         return (result[0].item(), result[1]) if outputs else result.item()
-    leaves: list[Any] = []
-    return nester(flatten(result, leaves))([x.item() if x.ndim == 0 else x for x in leaves])
+
+
+def has_own_step(model: Trainable) -> bool:
+    return getattr(model, "train_step", None) is not None
+
+
+def batch_step(
+    model: Trainable, batch: Sequence[Any], named: Mapping[str, Any], training: bool, outputs: bool
+) -> Step:
+    """The compiled step that `train_one_batch` or `test_one_batch` runs for a batch like this one."""
+    count, is_own = setup_of(model).inputs, has_own_step(model)
+    if is_own and outputs:
+        raise InputError("outputs=True is for the built-in step; make `train_step` return them instead")
+    method = _own_step(model) if is_own else _built_in_step(model, count, len(batch), training, outputs)
+    return step_for(method, batch, named, training, (count, outputs))
 
 
 def _own_step(model: Any) -> Method:
@@ -106,7 +127,7 @@ def _own_step(model: Any) -> Method:
     return Method.of(model, train_step, model.train_step)
 
 
-def _built_in_step(model: Model, count: int | None, given: int, training: bool, outputs: bool) -> Method:
+def _built_in_step(model: Trainable, count: int | None, given: int, training: bool, outputs: bool) -> Method:
     loss, optimizer = model.loss, model.optimizer
     if count is None or loss is None or (training and optimizer is None):
         raise InputError("call model.compile(inputs, loss=..., optimizer=...) first, or define `train_step`")

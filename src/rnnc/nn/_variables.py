@@ -63,11 +63,11 @@ def loss_notes() -> LossNotes:
 class Recording:
     """One trace of a step: the variables that it reads and writes, and what must be finite."""
 
-    def __init__(self, random: Variable, training: bool, resting: Collection[int]) -> None:
-        """`resting` are the ids of layers that stay in eval mode."""
+    def __init__(self, random: Variable, training: bool, kept_in_eval: Collection[int]) -> None:
+        """`kept_in_eval` are the ids of layers that stay in eval mode."""
         self.random = random  # a seed and a count of steps
         self.training = training
-        self.resting = resting
+        self.kept_in_eval = kept_in_eval
         self.builder = current()
         self.differentiator = Differentiator()
         self.versions: dict[Variable, list[Tensor]] = {}  # the first is an input of the graph

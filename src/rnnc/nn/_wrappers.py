@@ -8,7 +8,8 @@ from rnnc import tensor
 from rnnc._errors import InputError, UnsupportedError
 from rnnc._ir.dims import Dim
 from rnnc.nn import _checks
-from rnnc.nn._cell import Cell, State, mapped
+from rnnc.nn._cell import Cell, State
+from rnnc.nn._programs import mapped
 from rnnc.nn._random import chance, dropped
 from rnnc.nn._scope import members
 from rnnc.tensor import Tensor

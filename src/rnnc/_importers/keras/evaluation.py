@@ -11,7 +11,7 @@ from rnnc._importers.keras import custom
 from rnnc._importers.keras.integers import Widths
 from rnnc._importers.keras.layers.operations import apply_operation, fresh
 from rnnc._importers.keras.model import Key, Layer, Network, Ref, Version, flatten, mapped, unwrapped
-from rnnc._importers.keras.registry import LAYERS, Masked, Site
+from rnnc._importers.keras.registry import LAYERS, Context, Masked, Site
 from rnnc._importers.keras.subclasses import autocasts
 from rnnc._importers.reading import AGAIN, MISFITS
 from rnnc._ir.types import DType
@@ -23,23 +23,10 @@ _UNCAST_NORMS = ("LayerNormalization", "GroupNormalization")
 _CAST_RESULTS = (*_UNCAST_NORMS, "Bidirectional", "RNN")
 
 
-class Evaluator:
-    """As in Keras, a mask belongs to one Python object that stands for a tensor, and not to its values."""
-
-    def __init__(self, version: Version, states: Mapping[str, Tensor] | None = None) -> None:
-        self.version = version
-        self.states = states or {}  # what stateful layers start from, by name; otherwise zeros
-        self.next_states: dict[str, Tensor] = {}
-        self.path: list[str] = []
+class Evaluator(Context):
+    def __init__(self, version: Version, states: Mapping[str, Tensor]) -> None:
+        super().__init__(version, states)
         self._widths = Widths(version)
-        self._masks: dict[int, tuple[Tensor, Tensor | None]] = {}
-
-    def mask_of(self, tree: Any) -> Any:
-        return mapped(lambda x: self._masks.get(id(x), (x, None))[1], tree)
-
-    def set_mask(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        self._masks[id(x)] = (x, mask)  # holding x keeps its id from being used again
-        return x
 
     def run(self, network: Network, given: Mapping[Key, Any], outputs: Any) -> Any:
         results = dict(given)

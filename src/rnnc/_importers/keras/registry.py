@@ -4,24 +4,20 @@ A converter is `f(site, *arguments of the layer's call, **keys of its config)`. 
 parameters, so a key that it does not name is refused instead of dropped.
 """
 
-from __future__ import annotations
-
 import inspect
-from collections.abc import Callable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from rnnc import _trace as t
 from rnnc._errors import FormatError
-from rnnc._importers.keras.model import Layer, Version
+from rnnc._importers.keras.model import Layer, Version, mapped
 from rnnc._importers.reading import AGAIN
 from rnnc._importers.weights import as_weight
 from rnnc._ir.types import Array
 from rnnc._trace import Tensor
-
-if TYPE_CHECKING:
-    from rnnc._importers.keras.evaluation import Evaluator
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -70,18 +66,43 @@ class Entry:
         return f"without the setting {', '.join(missing)}" if missing else None
 
 
+class Context(ABC):
+    """What the layers of one trace share.
+
+    As in Keras, a mask belongs to one Python object that stands for a tensor, and not to its values.
+    """
+
+    def __init__(self, version: Version, states: Mapping[str, Tensor]) -> None:
+        self.version = version
+        self.states = states  # what stateful layers start from, by name; otherwise zeros
+        self.next_states: dict[str, Tensor] = {}
+        self.path: list[str] = []  # the names of the layers that are being called, outermost first
+        self._masks: dict[int, tuple[Tensor, Tensor | None]] = {}
+
+    def mask_of(self, tree: Any) -> Any:
+        return mapped(lambda x: self._masks.get(id(x), (x, None))[1], tree)
+
+    def set_mask(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        self._masks[id(x)] = (x, mask)  # holding x keeps its id from being used again
+        return x
+
+    @abstractmethod
+    def apply(self, layer: Layer, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Traces a call of a layer. Converters use it for the layers inside their own."""
+
+
 @dataclass(frozen=True)
 class Site:
     """One call of one layer."""
 
     layer: Layer
-    evaluator: Evaluator
+    context: Context
     mask: Any = None  # what Keras passes as `mask`, nested as the first argument is
     inherited: Any = None  # what Keras computes the output's mask from
 
     @property
     def version(self) -> Version:
-        return self.evaluator.version
+        return self.context.version
 
     def floats(self, x: Tensor) -> Tensor:
         """Integers and booleans as the floats that the layer computes in."""

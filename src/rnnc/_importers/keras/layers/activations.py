@@ -68,7 +68,7 @@ def library_activation(spec: Any, version: Version) -> library.Activation | None
 def activate(site: Site, spec: Any, x: Tensor) -> Tensor:
     """`spec` is a name, or the config of a function or a layer."""
     if _is_layer(spec):
-        return site.evaluator.apply(read_layer(spec, site.version), [Tensor(x.value)], {})
+        return site.context.apply(read_layer(spec, site.version), [Tensor(x.value)], {})
     if (converter := custom.registered.get(f"keras:{_name(spec)}")) is not None:
         return t.as_tensor(custom.call(converter, x))
     named = library_activation(spec, site.version)

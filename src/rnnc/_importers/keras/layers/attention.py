@@ -80,12 +80,12 @@ def _multi_head_attention(
     num_heads: int, key_dim: int, value_dim: int | None, use_bias: bool, output_shape: Any,
     attention_axes: Any, dropout: float = 0.0, use_gate: bool = False, sliding_window: int | None = None,
 ) -> Any:  # fmt: skip
-    version, evaluator = site.version, site.evaluator
+    version, context = site.version, site.context
     if query.ndim != 3 or attention_axes not in (None, 1, [1]):
         raise UnsupportedError("it is followed only along axis 1 of [batch, time, features]")
     site.weight("query/kernel", num_heads, key_dim)
     masks = [] if attention_mask is None else [t.as_tensor(attention_mask, t.BOOL)]
-    carried = evaluator.mask_of([query, value, key]) if version.since(2, 10) else [None] * 3
+    carried = context.mask_of([query, value, key]) if version.since(2, 10) else [None] * 3
     for stated, own, axis in zip((query_mask, value_mask, key_mask), carried, (-1, -2, -2)):
         if (mask := own if stated is None else stated) is not None:
             masks.append(t.expand_dims(t.as_tensor(mask, t.BOOL), axis))
@@ -96,7 +96,7 @@ def _multi_head_attention(
     key = value if key is None else key
     if version.since(3, 8):  # it strips the masks from its inputs, for every later reader too
         for x in (query, value, key):
-            evaluator.set_mask(x, None)
+            context.set_mask(x, None)
 
     q, k, v = (_projected(site, *pair) for pair in (("query", query), ("key", key), ("value", value)))
     scores = t.transpose(q * key_dim**-0.5, [0, 2, 1, 3]) @ t.transpose(k, [0, 2, 3, 1])

@@ -132,7 +132,7 @@ class _Start:
                 raise UnsupportedError(
                     f"it needs more than the {len(self.given)} initial states that it gets"
                 )
-            state = self.given[number] if self.given else self.site.evaluator.states.get(self.name(number))
+            state = self.given[number] if self.given else self.site.context.states.get(self.name(number))
             reason = "a state has a row per sequence"
             state = t.zeros(shape, dtype) if state is None else t.as_tensor(state, dtype)
             self.taken.append(t.with_shape(state, shape, reason))
@@ -174,7 +174,7 @@ def _run(site: Site, x: Tensor, given: list[Tensor], zeroes: bool, suffix: str =
     if len(given) > len(states):
         raise UnsupportedError(f"it gets {len(given)} initial states, but has {len(states)}")
     if start.stem:
-        site.evaluator.next_states.update({start.name(number): state for number, state in enumerate(states)})
+        site.context.next_states.update({start.name(number): state for number, state in enumerate(states)})
 
     is_own_cell = (cell.parts or [cell])[-1].kind in LAYERS  # then its first state is its output
     zeroes = zeroes and (version.since(3) or layer.kind not in _CONVOLUTIONAL)
@@ -200,8 +200,8 @@ def _state_stem(site: Site, has_initial_state: bool, suffix: str) -> str | None:
         return None
     if has_initial_state and site.version.since(3):
         return None  # the given state wins at every call
-    stem = "/".join(site.evaluator.path) + suffix
-    if has_initial_state or f"{stem}_state0" in site.evaluator.next_states:
+    stem = "/".join(site.context.path) + suffix
+    if has_initial_state or f"{stem}_state0" in site.context.next_states:
         raise UnsupportedError(
             "it is stateful, and has an initial state or is called twice; rebuild it with return_state "
             "and initial_state, and feed those back with state="

@@ -13,7 +13,7 @@ from rnnc._trace import Tensor
 @converts("TimeDistributed")
 def _time_distributed(site: Site, inputs: Any) -> Any:
     """Every step becomes a row of one large batch."""
-    (inner,), evaluator, version = site.layer.parts, site.evaluator, site.version
+    (inner,), context, version = site.layer.parts, site.context, site.version
     if is_stateful(inner):
         raise UnsupportedError("the layer inside it is stateful; take that out of the wrapper")
     batch, steps = flatten(inputs)[0].shape[:2]
@@ -29,11 +29,11 @@ def _time_distributed(site: Site, inputs: Any) -> Any:
     rows, mask = mapped(merged, inputs), flatten(site.mask)[0]
     # A mask with one entry per step says nothing to the layer inside.
     if mask is not None and mask.ndim > 2:
-        evaluator.set_mask(flatten(rows)[0], merged(mask))
-    outputs = evaluator.apply(inner, [rows], {})
+        context.set_mask(flatten(rows)[0], merged(mask))
+    outputs = context.apply(inner, [rows], {})
 
     def result(y: Tensor) -> Masked:
-        outer, own = flatten(site.inherited)[0], evaluator.mask_of(y)
+        outer, own = flatten(site.inherited)[0], context.mask_of(y)
         if version.since(3) or not version.since(2, 2):
             return Masked(parted(y), None if version.since(3, 16) else outer)
         if own is not None:
