@@ -69,8 +69,8 @@ def compiled(model, optimizer):
 
 @pytest.fixture
 def compilations(monkeypatch):
-    made, build = [], _steps.Executable
-    monkeypatch.setattr(_steps, "Executable", lambda *a, **k: made.append(None) or build(*a, **k))
+    made, build = [], _steps.build
+    monkeypatch.setattr(_steps, "build", lambda *a, **k: made.append(None) or build(*a, **k))
     return made
 
 

@@ -51,7 +51,8 @@ def traced(function: Callable[..., Sequence[Tensor]], types: Sequence[TensorType
 
 def description(program: Program) -> dict[str, str]:
     """What the target's own types cannot say about the interface, as JSON by key."""
-    facts = {"rnnc.state": dict(program.state), "rnnc.requires": [str(guard) for guard in program.guards]}
+    formulas = [f"{guard.left} {'==' if guard.exact else '>='} {guard.right}" for guard in program.guards]
+    facts = {"rnnc.state": dict(program.state), "rnnc.requires": formulas}
     return {key: json.dumps(fact) for key, fact in facts.items() if fact}
 
 
