@@ -1,4 +1,4 @@
-"""The tutorial's commands work on the engine that its Python makes, and show what it says."""
+"""The commands in the walk-through of docs/converters.md work on its engine, and show what it says."""
 
 import contextlib
 import io
@@ -11,7 +11,7 @@ import pytest
 from rnnc import UnsupportedError
 from rnnc._cli import main
 
-PAGE = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text()
+PAGE, _ = (Path(__file__).parents[2] / "docs" / "converters.md").read_text().split("\n## Reference\n")
 
 
 def blocks(language):

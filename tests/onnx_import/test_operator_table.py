@@ -4,7 +4,8 @@ from pathlib import Path
 
 from rnnc._importers.onnx.registry import CONVERTERS
 
-PAGE = Path(__file__).parents[2] / "docs" / "onnx-operators.md"
+PAGE = Path(__file__).parents[2] / "docs" / "onnx.md"
+MARK = "registry. -->\n"  # the end of the comment after which the page is generated
 
 # By the module that holds the converter.
 FAMILIES = {
@@ -35,16 +36,15 @@ def page():
         module = converter.function.__module__.rpartition(".")[2]
         rows[FAMILIES[module]].append(f"`{key}`" + (f" ({converter.note})" if converter.note else ""))
     lines = [
-        "# ONNX operators",
         "",
-        f"rnnc compiles these {len(CONVERTERS)} operators. [ONNX models](onnx.md) gives their rules.",
-        "`python tests/onnx_import/test_operator_table.py` writes this page from the importer's registry.",
+        f"rnnc compiles these {len(CONVERTERS)} operators.",
         "",
         "| Family | Operators |",
         "|---|---|",
         *(f"| {family} | {', '.join(names)} |" for family, names in rows.items()),
     ]
-    return "\n".join(lines) + "\n"
+    prose, _ = PAGE.read_text().split(MARK)
+    return prose + MARK + "\n".join(lines) + "\n"
 
 
 def test_the_table_is_current():

@@ -36,9 +36,8 @@ def checkout(tmp_path):
     "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
 )
 def test_the_python_blocks_of_a_page_run_in_order(page, checkout):
-    for name in re.findall(
-        r"^import (keras|tensorflow|tf_keras|tensorrt_rtx|tvm)\b", blocks(page, "python")[0], re.MULTILINE
-    ):
+    code = "".join(blocks(page, "python"))
+    for name in re.findall(r"^import (keras|tensorflow|tf_keras|tensorrt_rtx|tvm)\b", code, re.MULTILINE):
         if importlib.util.find_spec(name) is None:
             frameworks.missing(name)
     # In a process of its own, since a page may register converters.

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from rnnc._importers.tensorflow.registry import CONVERTERS
 
-PAGE = Path(__file__).parents[2] / "docs" / "tensorflow-operators.md"
+PAGE = Path(__file__).parents[2] / "docs" / "tensorflow.md"
+MARK = "registry. -->\n"  # the end of the comment after which the page is generated
 
 # The modules that hold each family's converters.
 FAMILIES = {
@@ -30,12 +31,12 @@ def page():
             note = f" ({converter.note})" if converter.note else ""
             rows[family_of[converter.function.__module__.split(".")[-1]]].append(f"`{name}`{note}")
     table = "".join(f"| {family} | {', '.join(names)} |\n" for family, names in rows.items())
+    prose, _ = PAGE.read_text().split(MARK)
     return (
-        "# TensorFlow operators\n\n"
-        f"rnnc compiles these {sum(map(len, rows.values()))} operators, and TF1's `Enter`, `Exit`, "
-        "`LoopCond`, `Merge`, `NextIteration` and `Switch`\nas `tf.while_loop` and `tf.cond` arrange them. "
-        "[TensorFlow models](tensorflow.md) gives their rules.\n"
-        "`python tests/tensorflow_import/test_operator_table.py` writes this page from the registry.\n\n"
+        f"{prose}{MARK}\n"
+        f"rnnc compiles these {sum(map(len, rows.values()))} operators. It also compiles TF1's `Enter`, "
+        "`Exit`, `LoopCond`, `Merge`, `NextIteration` and `Switch`,\n"
+        "where they are arranged as `tf.while_loop` and `tf.cond` arrange them.\n\n"
         f"| Family | Operators |\n|---|---|\n{table}"
     )
 
