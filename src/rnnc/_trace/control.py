@@ -7,8 +7,9 @@ from rnnc._errors import UnsupportedError
 from rnnc._ir.dims import Dim, Expr
 from rnnc._ir.graph import Graph, IllTypedError
 from rnnc._ir.types import BOOL, DOUBLE, FLOAT, FLOATS, INT, TensorType
-from rnnc._ops import Composite, Cond, Measure, Scan
+from rnnc._ops import Composite, Cond, Measure
 from rnnc._trace.builder import Builder, current
+from rnnc._trace.loops import ScanBuilder, alike
 from rnnc._trace.shaping import reshape
 from rnnc._trace.tensor import Operand, Tensor, as_tensor, cast, emit_all, promote, with_shape
 
@@ -33,20 +34,17 @@ def scan(
         raise IllTypedError("a scan needs sequences with an axis to run along, or a length")
     length = sequences[0].shape[0] if length is None else length
     sequences = [with_shape(x, (length, *x.shape[1:]), "sequences must be equally long") for x in sequences]
-    initial = [as_tensor(x) for x in carries]
-    outer = current()
-    with Builder(outer.sizes, outer).active() as builder:
-        state = [Tensor(builder.input(x.type)) for x in initial]
-        items = [Tensor(builder.input(x.type.with_shape(x.shape[1:]))) for x in sequences]
-        following, results = step(list(state), list(items))
+    initial, loop = [as_tensor(x) for x in carries], ScanBuilder()
+    with loop.body.active():
+        state = [loop.carry(x) for x in initial]
+        following, results = step([carry.inner for carry in state], [loop.sequence(x) for x in sequences])
         if len(following) != len(state):
             raise IllTypedError(f"a step takes {len(state)} states but gives {len(following)}")
-        following = [_like(as_tensor(new), old.type, "a state") for new, old in zip(following, state)]
-        outputs = [builder.adopt(as_tensor(y).value) for y in (*following, *results)]
-        body = builder.finish([*builder.captures.values(), *(x.value for x in state + items)], outputs)
-    op = Scan(body, length, len(builder.captures), len(state), reverse, early_exit)
-    finals = emit_all(op, *map(Tensor, builder.captures), *initial, *sequences)
-    return finals[: len(state)], finals[len(state) :]
+        for carry, new in zip(state, following):
+            carry.following = as_tensor(new)
+        stacks = [loop.stack(as_tensor(y)) for y in results]
+    loop.finish(length, reverse=reverse, only_while=state[0] if early_exit else None)
+    return [carry.final for carry in state], [stack.stacked for stack in stacks]
 
 
 def cond(
@@ -64,7 +62,7 @@ def cond(
         if len(results) != len(chosen):
             raise IllTypedError(f"one branch gives {len(chosen)} results and the other {len(results)}")
         other = [
-            second.adopt(_like(y, x.type, "a result of both branches").value) for y, x in zip(results, chosen)
+            second.adopt(alike(y, x.type, "a result of both branches").value) for y, x in zip(results, chosen)
         ]
     captured = list({**first.captures, **second.captures})
     graphs = [
@@ -122,9 +120,3 @@ def measure(count: Tensor, limit: Dim, name: str, low: int = 0) -> Dim:
     size: Expr = builder.sizes.fresh(name, low)
     emit_all(Measure(size, limit), reshape(as_tensor(count, INT), ()))
     return size
-
-
-def _like(x: Tensor, type: TensorType, what: str) -> Tensor:
-    if x.dtype != type.dtype:
-        raise IllTypedError(f"{what} must keep one type, but is {type} and {x.type}")
-    return with_shape(x, type.shape, f"{what} must keep one shape, but is {type} and {x.type}")

@@ -18,6 +18,9 @@ class History(TensorList):
     count: Tensor
     axis: int | None
 
+    def holding(self, last: Tensor) -> "History":
+        return replace(self, last=self.last.holding(last))
+
     def read(self, op: str, operands: Sequence[Item], attributes: Mapping[str, Any]) -> Item:
         """The result of an operator whose first input is this, and whose others are `operands`."""
         match op, operands:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 from rnnc import _trace as t
 from rnnc._errors import FormatError, RnncError, UnsupportedError
 from rnnc._importers import custom, sizes
+from rnnc._importers.loops import Step
 from rnnc._importers.onnx import learned
 from rnnc._importers.onnx.history import History
 from rnnc._importers.onnx.missing import custom_converter
@@ -28,10 +29,6 @@ _DEEPEST_CALL = 32
 _FREE_VISITS, _VISITS_PER_NODE = 50_000, 1_000
 
 
-# Given a tensor, an axis and a position in terms of a loop's counter, the slice that the scan hands the step.
-StepReader: TypeAlias = Callable[[Tensor, int, Dim], Tensor | None]
-
-
 class MissingConverterError(UnsupportedError):
     """Stops the trace; the importer then lists every such operator."""
 
@@ -45,7 +42,7 @@ class Scope:
     items: ChainMap[str, Item | Weight] = field(default_factory=ChainMap)
     attributes: Mapping[str, Any] = field(default_factory=dict)  # of the function being traced
     callers: tuple[str, ...] = ()
-    read_step: StepReader | None = None
+    step: Step | None = None  # of the loop being traced
     merges: dict[Dim, tuple[Dim, ...]] = field(default_factory=dict)  # the factors of sizes that were merged
 
     @staticmethod

@@ -38,6 +38,10 @@ class Typed(Tensor):
         self.element = element
         self.floats = floats
 
+    def holding(self, x: Tensor) -> "Typed":
+        """`x` with the element type of this tensor."""
+        return Typed(x, self.element)
+
 
 @dataclass(frozen=True, eq=False)
 class Stack:

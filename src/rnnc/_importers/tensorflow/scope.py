@@ -8,13 +8,13 @@ from typing import Any
 
 from rnnc._errors import FormatError, UnsupportedError
 from rnnc._importers import custom, sizes
+from rnnc._importers.loops import Step
 from rnnc._importers.operators import converting, unsupported
 from rnnc._importers.tensorflow import values
 from rnnc._importers.tensorflow.arrays import Stored
 from rnnc._importers.tensorflow.graph import Function, Node, Ref
 from rnnc._importers.tensorflow.model import Model
 from rnnc._importers.tensorflow.registry import CONVERTERS, Converter
-from rnnc._importers.tensorflow.steps import Step
 from rnnc._importers.tensorflow.values import Complex, Handle, Item, Variable
 
 

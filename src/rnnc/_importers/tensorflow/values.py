@@ -27,6 +27,10 @@ class Typed(Tensor):
         super().__init__(t.as_tensor(x, DType.of(port_dtype(element))).value)
         self.element = element
 
+    def holding(self, x: Tensor) -> "Typed":
+        """`x` with the element type of this tensor."""
+        return Typed(x, self.element)
+
 
 class Handle:
     """Anything but a tensor of numbers."""

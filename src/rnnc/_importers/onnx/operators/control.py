@@ -1,32 +1,21 @@
 """If and Scan."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
 from rnnc import _trace as t
 from rnnc._errors import FormatError, UnsupportedError
 from rnnc._importers import sizes
+from rnnc._importers.branches import dry_run
 from rnnc._importers.onnx.model import Graph
 from rnnc._importers.onnx.registry import operator
 from rnnc._importers.onnx.scope import Call, Scope
 from rnnc._importers.onnx.values import Item, Typed, expect_tensor
 from rnnc._importers.symbolic import is_pure
-from rnnc._ir.graph import IllTypedError
 from rnnc._ir.types import TensorType
 from rnnc._library.recurrent import length_mask
 from rnnc._trace import Tensor
-from rnnc._trace.builder import current
-from rnnc._trace.sizes import Refinement
-
-
-@dataclass(frozen=True)
-class _Branch:
-    """What a dry run showed."""
-
-    fits: bool  # the sizes known so far, or the example's
-    at_any_size: bool = False
-    is_a_test: bool = False  # it gives one boolean, and cannot fail
-    types: Sequence[TensorType] = ()
 
 
 @operator("If")
@@ -37,18 +26,16 @@ def branch(
     known = sizes.scalar_of(t.cast(condition, t.BOOL))
     if isinstance(known, bool):
         return call.scope.run_body(branches[known], [])
-    scope = replace(call.scope, read_step=None)
-    then, otherwise = (_dry_run(scope, graph) for graph in branches.values())
-    always_run = then.at_any_size and otherwise.at_any_size and then.types == otherwise.types
-    if always_run and then.is_a_test and otherwise.is_a_test:
+    scope = replace(call.scope, step=None)
+    then, otherwise = (dry_run(partial(_tensors, scope, graph)) for graph in branches.values())
+    always_run = then.types is not None and then.types == otherwise.types
+    if always_run and then.types == (TensorType(t.BOOL, ()),) and then.is_safe and otherwise.is_safe:
         # A short-circuit `and` or `or`. As plain logic, it lets a loop find the count in its condition.
         flag = t.reshape(t.cast(condition, t.BOOL), ())
         return [(flag & _tensors(scope, then_branch)[0]) | (~flag & _tensors(scope, else_branch)[0])]
     if is_pure(known) and not always_run:
         return call.scope.run_body(branches[sizes.decided(known, "the model branches")], [])
-    if (
-        then.fits != otherwise.fits
-    ):  # as where a sample rate picks a network, and each has its own frame width
+    if then.fits != otherwise.fits:  # as where a sample rate picks a network with a frame width of its own
         what = "its other branch cannot run at these sizes, so the condition"
         t.check_range(t.cast(condition, t.INT), int(then.fits), int(then.fits), what)
         return scope.run_body(branches[then.fits], [])
@@ -71,17 +58,6 @@ def _tensors(scope: Scope, graph: Graph) -> list[Typed]:
     ]
 
 
-def _dry_run(scope: Scope, graph: Graph) -> _Branch:
-    guards = len(current().sizes.guards)
-    try:
-        with sizes.dry_run() as builder:
-            types = [y.type for y in _tensors(scope, graph)]
-            is_a_test = types == [TensorType(t.BOOL, ())] and not builder.finish([], []).has_effect
-            return _Branch(True, len(builder.sizes.guards) == guards, is_a_test, types)
-    except (UnsupportedError, FormatError, Refinement) as error:
-        return _Branch(fits=not isinstance(error, IllTypedError))
-
-
 @operator("Scan")
 def scan(
     call: Call,
@@ -98,7 +74,7 @@ def scan(
     if not 0 < num_scan_inputs <= len(operands):
         raise FormatError(f"it scans {num_scan_inputs} of {len(operands)} inputs")
     states, sequences = operands[:-num_scan_inputs], operands[-num_scan_inputs:]
-    scope = replace(call.scope, read_step=None)
+    scope = replace(call.scope, step=None)
     backward = directions or scan_input_directions or [0] * len(sequences)
     if call.opset < 9:
         return _scan_each_row(scope, body, states, sequences, backward, inputs[0])

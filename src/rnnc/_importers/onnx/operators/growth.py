@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from rnnc import _trace as t
+from rnnc._importers.loops import merged
 from rnnc._importers.onnx.history import History
-from rnnc._importers.onnx.model import Graph, Node
-from rnnc._importers.onnx.operators.lists import merged
+from rnnc._importers.onnx.model import Graph
 from rnnc._importers.onnx.values import (
     Item,
     ShapeChangeError,
@@ -18,6 +18,8 @@ from rnnc._importers.onnx.values import (
 )
 from rnnc._ir import dims
 
+_READERS = {"Gather", "SequenceAt", "SequenceLength", "Shape", "Slice"}  # those that `History` answers
+
 
 @dataclass(frozen=True)
 class Growth:
@@ -25,6 +27,8 @@ class Growth:
 
     in_front: bool
     axis: int | None = None
+    gain: str = ""  # the body's name for the item or the block
+    is_read: bool = False
 
 
 def _origin(body: Graph, name: str) -> str:
@@ -37,47 +41,32 @@ def passes_on(body: Graph, index: int) -> bool:
     return _origin(body, body.outputs[index + 1]) == body.inputs[index + 2]
 
 
-def concatenation(body: Graph, index: int) -> Node | None:
-    """The Concat that makes a state's next value, if the body neither reads the state nor that value."""
+def growth_of(body: Graph, index: int) -> Growth | None:
+    """For a state to which one node adds, if the body looks at no more than its end and its length."""
     state, result = body.inputs[index + 2], _origin(body, body.outputs[index + 1])
-    node = body.makers.get(result)
-    if node is None or node.key != "Concat" or len(node.inputs) != 2 or set(node.attributes) != {"axis"}:
-        return None
-    readers = [other for other in body.live if other.key != "Identity" and other is not node]
-    read = {_origin(body, name) for other in readers for name in other.reads}
-    given = [_origin(body, name) for name in body.outputs]
-    alone = read.isdisjoint([state, result]) and state not in given and given.count(result) == 1
-    return (
-        node
-        if alone and state in node.inputs and [_origin(body, x) for x in node.inputs].count(state) == 1
-        else None
-    )
-
-
-def appending(body: Graph, index: int) -> Node | None:
-    """The node that adds to the end of a state, if the body also looks at that state or its next value."""
-    state, result = body.inputs[index + 2], _origin(body, body.outputs[index + 1])
-    node = body.makers.get(result)
+    node, given = body.makers.get(result), [_origin(body, name) for name in body.outputs]
     if node is None or node.key not in ("Concat", "SequenceInsert") or len(node.inputs) != 2:
         return None
-    given = [_origin(body, name) for name in body.outputs]
-    if _origin(body, node.inputs[0]) != state or state in given or given.count(result) != 1:
+    joined = [_origin(body, name) for name in node.inputs]
+    if joined.count(state) != 1 or state in given or given.count(result) != 1:
         return None
     others = [other for other in body.live if other.key != "Identity" and other is not node]
     readers = {x.key for x in others if {state, result} & {_origin(body, name) for name in x.reads}}
-    return (
-        node if readers and readers <= {"Gather", "SequenceAt", "SequenceLength", "Shape", "Slice"} else None
-    )
+    in_front = joined[1] == state
+    if not readers <= _READERS or (in_front and readers):
+        return None
+    axis = node.attributes["axis"] if node.key == "Concat" else None
+    return Growth(in_front, axis, node.inputs[0 if in_front else 1], is_read=bool(readers))
 
 
-def history_of(start: Item, appender: Node) -> History:
+def history_of(start: Item, axis: int | None) -> History:
     """The state before the first step."""
     if isinstance(start, TensorList):
         parts = parts_of(start)
         if parts and isinstance(last := parts[-1], Typed):
             return History((None,), last, t.as_tensor(sum(map(count_of, parts))), None)
-    elif start is not None:
-        axis = t.axis_of(appender.attributes["axis"], start.ndim)
+    elif start is not None and axis is not None:
+        axis = t.axis_of(axis, start.ndim)
         if dims.at_least(count := start.shape[axis], 1):
             last = Typed(t.narrow(start, axis, count - 1, 1), start.element)
             return History((None,), last, t.as_tensor(count), axis)

@@ -72,7 +72,7 @@ def _clamped(size: Dim, start: Dim, stop: Dim, step: int) -> tuple[Dim, Dim]:
 
 
 def _step_of(call: Call, x: Tensor, axis: int, position: Dim) -> Tensor | None:
-    return None if call.scope.read_step is None else call.scope.read_step(x, axis, position)
+    return None if call.scope.step is None else call.scope.step.read(x, axis, position)
 
 
 @operator("Gather")

@@ -5,6 +5,7 @@ from dataclasses import replace
 from rnnc import _trace as t
 from rnnc._errors import UnsupportedError
 from rnnc._importers import sizes
+from rnnc._importers.loops import merged
 from rnnc._importers.onnx.model import Graph
 from rnnc._importers.onnx.operators.indexing import gather
 from rnnc._importers.onnx.registry import operator
@@ -126,7 +127,7 @@ def erase(items: TensorList, position: Tensor | None = None) -> TensorList:
 def map_items(call: Call, first: TensorList, *others: Typed | TensorList, body: Graph) -> list[TensorList]:
     leading = _listed(first)
     columns = [_listed(x) if isinstance(x, TensorList) else [x] * len(leading) for x in others]
-    scope = replace(call.scope, read_step=None)
+    scope = replace(call.scope, step=None)
     rows = [scope.run_body(body, row) for row in zip(leading, *columns, strict=True)]
     return [
         TensorList(tuple(expect_tensor(row[i], "an item") for row in rows)) for i in range(len(body.outputs))
@@ -136,13 +137,6 @@ def map_items(call: Call, first: TensorList, *others: Typed | TensorList, body: 
 @operator("ConcatFromSequence", takes_lists=True)
 def concatenate(items: TensorList, *, axis: int, new_axis: int = 0) -> Tensor:
     return _joined(parts_of(items), axis, bool(new_axis))
-
-
-def merged(stacked: Tensor, axis: int) -> Tensor:
-    """The items along axis 0, concatenated along their own `axis`."""
-    count, *shape = stacked.shape
-    axis = t.axis_of(axis, len(shape))
-    return t.reshape(t.moveaxis(stacked, 0, axis), [*shape[:axis], count * shape[axis], *shape[axis + 1 :]])
 
 
 def _joined(parts: list[Typed | Stack], axis: int, new_axis: bool) -> Typed:

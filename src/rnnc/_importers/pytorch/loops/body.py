@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from rnnc import _trace as t
@@ -16,10 +17,11 @@ from rnnc._importers.pytorch.trees import map_leaves
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Expr
 from rnnc._ir.graph import IllTypedError, Op, Value
-from rnnc._ops import Broadcast, Composite, Constant, Scan
+from rnnc._ops import Broadcast, Composite, Constant
+from rnnc._ops.rules import replaced
 from rnnc._trace import Tensor
 from rnnc._trace.builder import Builder, current, current_source
-from rnnc._trace.tensor import emit_all
+from rnnc._trace.loops import Carry, ScanBuilder, Stack
 
 
 class _StepBuilder(Builder):
@@ -39,23 +41,6 @@ class _StepBuilder(Builder):
         if not self.owns(value) and node is not None and isinstance(node.op, Constant | Broadcast):
             return super().emit(node.op, *node.inputs)[0]  # cheaper to repeat than to store
         return super().adopt(value)
-
-
-@dataclass(eq=False)
-class Carry:
-    initial: Tensor
-    inner: Tensor
-    following: Tensor
-    final: Tensor
-    wanted: bool  # after the loop
-    blank: bool  # its initial value means nothing
-
-
-@dataclass(eq=False)
-class Result:
-    inner: Tensor
-    peeled: Tensor | None  # the same result of the step before the loop, if that was run alone
-    stacked: Tensor
 
 
 @dataclass(frozen=True)
@@ -81,10 +66,8 @@ class Body:
         self.partner: Body | None = None  # the other pass of a comprehension
         self.absorbed = 0  # 1 if the scan also does the step before its first
         self._builder, self._source = _StepBuilder(current()), current_source()
-        self._items: dict[_Item, Value] = {}
-        self._counter: Value | None = None
-        self._carries: list[Carry] = []
-        self._results: list[Result] = []
+        self._scan, self._reverse = ScanBuilder(self._builder), False
+        self._peeled: dict[Carry | Stack, Tensor | None] = {}  # as the step that was run alone left each
         self._gathered: dict[int, Any] = {}
 
     @contextmanager
@@ -112,33 +95,32 @@ class Body:
 
     def item(self, x: Tensor, axis: int, start: Dim, stride: int) -> Tensor:
         key = _Item(x.value, axis, start, stride)
-        if key not in self._items:
-            self._items[key] = self._builder.input(x.type.with_shape(x.shape[:axis] + x.shape[axis + 1 :]))
-        return Tensor(self._items[key])
+        return self._scan.item(key, x.type.with_shape(replaced(x.shape, axis)), partial(self._sequence, key))
 
     def counter(self) -> Tensor:
-        if self._counter is None:
-            self._counter = self._builder.input(t.as_tensor(0).type)
-        return Tensor(self._counter)
+        return self._scan.counter
 
     def carry(self, initial: Tensor, wanted: bool = True, blank: bool = False) -> Carry:
-        inner = Tensor(self._builder.input(initial.type))
-        self._carries.append(Carry(initial, inner, inner, initial, wanted, blank))
-        return self._carries[-1]
+        """The initial value of a `blank` carry means nothing."""
+        carry = self._scan.carry(initial, wanted)
+        self._peeled[carry] = None if blank else initial
+        return carry
 
-    def result(self, inner: Tensor, peeled: Tensor | None = None) -> Result:
-        self._results.append(Result(inner, peeled, inner))
-        return self._results[-1]
+    def result(self, inner: Tensor, peeled: Tensor | None = None) -> Stack:
+        """`peeled` is the same result of the step before the loop, if that was run alone."""
+        stack = self._scan.stack(inner)
+        self._peeled[stack] = peeled
+        return stack
 
     def gathered(self, item: Any) -> Any:
         """The columns of a comprehension, given the item that this pass of it made."""
         if id(item) not in self._gathered:
-            self._results = []
+            self._scan.stacks.clear()
             with self.running():
                 results = map_leaves(lambda x: self.result(tensor_of(x)) if is_numeric(x) else x, item)
             self.close()
             columns = map_leaves(
-                lambda y, x: Proxy.like(y.stacked, x) if isinstance(y, Result) else y, results, item
+                lambda y, x: Proxy.like(y.stacked, x) if isinstance(y, Stack) else y, results, item
             )
             self._gathered[id(item)] = item, columns
             session().unclaimed = [body for body in session().unclaimed if body not in (self, self.partner)]
@@ -148,89 +130,55 @@ class Body:
         """Emits the scan, and fills in the final carries and the stacked results."""
         if self.guessed:
             raise irregular(self.guessed, self)
-        builder, carries = self._builder, self._needed_carries()
-        outputs = [
-            builder.adopt(y.value) for y in [c.following for c in carries] + [r.inner for r in self._results]
-        ]
-        used = {value for node in builder.finish([], outputs).nodes for value in node.inputs} | set(outputs)
-        items = {key: value for key, value in self._items.items() if value in used}
-        captures = {outer: inner for outer, inner in builder.captures.items() if inner in used}
-        counters = [self._counter] if self._counter in used and self._counter is not None else []
-        with builder.outer.active(), t.layer(self._source):
-            initial = [carry.initial for carry in carries]
-            if (
-                may_absorb
-                and not counters
-                and (earlier := self._before_peeling(carries, outputs)) is not None
-            ):
-                initial, self.absorbed = earlier, 1
-            count = self.count + self.absorbed
-            reverse = bool(items) and all(key.stride < 0 for key in items)
-            sequences = [self._sequence(key, count, reverse) for key in items]
-            sequences += [flipped(t.arange(count)) if reverse else t.arange(count) for _ in counters]
-            inputs = [
-                *captures.values(),
-                *(carry.inner.value for carry in carries),
-                *items.values(),
-                *counters,
-            ]
-            op = Scan(builder.finish(inputs, outputs), count, len(captures), len(carries), reverse)
-            unchanged = dict(zip([*items.values(), *counters], sequences))
-            if not carries and all(y in unchanged for y in outputs) and not op.body.has_effect:
-                finals = [unchanged[y] for y in outputs]  # as in zip(*outputs)
-            else:
-                finals = emit_all(op, *map(Tensor, captures), *initial, *sequences)
-            for carry, final in zip(carries, finals):
-                carry.final = final
-            for result, stacked in zip(self._results, finals[len(carries) :]):
-                result.stacked = flipped(stacked) if reverse else stacked
-        session().looped.add(count)
+        carries, step = self._scan.needed()
+        items = [key for key, x in self._scan.items.items() if step.use_count(x.value)]
+        with self._builder.outer.active(), t.layer(self._source):
+            if may_absorb and not step.use_count(self.counter().value):
+                self._absorb_peeled(carries, step.outputs)
+            self._reverse = bool(items) and all(key.stride < 0 for key in items)
+            self._scan.finish(self.count + self.absorbed, reverse=self._reverse)
+            sequences = self._scan.sequences
+            only_restacks = not carries and not step.has_effect and all(y in sequences for y in step.outputs)
+            for stack, y in zip(self._scan.stacks, step.outputs[len(carries) :]):
+                stacked = sequences[y] if only_restacks else stack.stacked  # as in zip(*outputs)
+                stack.stacked = flipped(stacked) if self._reverse else stacked
+        session().looped.add(self.count + self.absorbed)
 
-    def _needed_carries(self) -> list[Carry]:
-        needed = {carry for carry in self._carries if carry.wanted}
-        while True:
-            roots = [y.value for y in [c.following for c in needed] + [r.inner for r in self._results]]
-            used = {value for node in self._builder.finish([], roots).nodes for value in node.inputs} | set(
-                roots
-            )
-            more = {carry for carry in self._carries if carry.inner.value in used} - needed
-            if not more:
-                return [carry for carry in self._carries if carry in needed]
-            needed |= more
-
-    def _sequence(self, key: _Item, count: Dim, reverse: bool) -> Tensor:
+    def _sequence(self, key: _Item, count: Dim) -> Tensor:
         start, stride = key.start - self.absorbed * key.stride, key.stride
-        if reverse:
+        if self._reverse:
             start, stride = start + (count - 1) * stride, -stride
         return t.narrow(t.moveaxis(Tensor(key.source), key.axis, 0), 0, start, count, stride)
 
-    def _before_peeling(self, carries: list[Carry], outputs: list[Value]) -> list[Tensor] | None:
-        """If the step that was run alone is this step on some state, such as zeros for None, that state."""
-        peeled = [None if carry.blank else carry.initial for carry in carries]
-        if any(result.peeled is None for result in self._results):
-            return None
+    def _absorb_peeled(self, carries: list[Carry], outputs: tuple[Value, ...]) -> None:
+        """If the step that was run alone is this step on some state, such as zeros for None, start there."""
+        results = [self._peeled[stack] for stack in self._scan.stacks]
+        if any(result is None for result in results):
+            return
         twins = {inner: outer for outer, inner in self._builder.captures.items()}
         try:
-            for key, inner in self._items.items():
-                twins[inner] = pick(Tensor(key.source), key.axis, key.start - key.stride).value
+            for key, item in self._scan.items.items():
+                twins[item.value] = pick(Tensor(key.source), key.axis, key.start - key.stride).value
         except IllTypedError:
-            return None
-        pairs = zip(outputs, peeled + [result.peeled for result in self._results])
+            return
+        pairs = zip(outputs, [self._peeled[carry] for carry in carries] + results)
         pending = [(inner, outer.value) for inner, outer in pairs if outer is not None]
         while pending:
             inner, outer = pending.pop()
             is_new = inner not in twins
             if twins.setdefault(inner, outer) is not outer or inner.type != outer.type:
-                return None
+                return
             if is_new and inner.node is not None:
                 if outer.node is None or not _same_op(inner.node.op, outer.node.op):
-                    return None
+                    return
                 if inner.node.outputs.index(inner) != outer.node.outputs.index(outer):
-                    return None
+                    return
                 pending += zip(inner.node.inputs, outer.node.inputs, strict=False)
                 if len(inner.node.inputs) != len(outer.node.inputs):
-                    return None
-        return [Tensor(twins.get(carry.inner.value, carry.initial.value)) for carry in carries]
+                    return
+        for carry in carries:
+            carry.initial = Tensor(twins.get(carry.inner.value, carry.initial.value))
+        self.absorbed = 1
 
 
 def _same_op(a: Op, b: Op) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 
 from rnnc import _trace as t
-from rnnc._importers.pytorch.loops.body import Body, Carry, Result
+from rnnc._importers.pytorch.loops.body import Body
 from rnnc._importers.pytorch.loops.heap import Entry
 from rnnc._importers.pytorch.numbers import dim_of, number
 from rnnc._importers.pytorch.proxy import Proxy, is_number, is_numeric, proxy_of, tensor_of
@@ -24,6 +24,7 @@ from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 from rnnc._ops import Concat, Slice
 from rnnc._trace import Tensor
+from rnnc._trace.loops import Carry, Stack
 
 
 class State(Protocol):
@@ -147,7 +148,7 @@ class Appended:
 
     def final(self) -> Any:
         def column(item: Any, *results: Any) -> Any:
-            if not isinstance(results[0], Result):
+            if not isinstance(results[0], Stack):
                 return results[0]
             stacks = [result.stacked for result in results]
             shape = [stacks[0].shape[0] * len(stacks), *stacks[0].shape[1:]]

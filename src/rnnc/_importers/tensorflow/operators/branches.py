@@ -1,12 +1,11 @@
 """If and Case: decided while compiling where that loses no input, and otherwise at run time."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from rnnc import _trace as t
-from rnnc._errors import UnsupportedError
 from rnnc._importers import sizes
+from rnnc._importers.branches import DryRun, dry_run
 from rnnc._importers.symbolic import Comparison, is_pure
 from rnnc._importers.tensorflow import values
 from rnnc._importers.tensorflow.arrays import INT32
@@ -18,12 +17,8 @@ from rnnc._importers.tensorflow.tensor_list import TensorList
 from rnnc._importers.tensorflow.values import Item, Typed
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
-from rnnc._ir.graph import Guard, IllTypedError
 from rnnc._ir.types import TensorType
-from rnnc._ops import Contract
 from rnnc._trace import Tensor
-from rnnc._trace.builder import current
-from rnnc._trace.sizes import Refinement
 
 _Results: TypeAlias = dict[int, Item]
 _Side: TypeAlias = Callable[[bool], _Results]  # traces a branch, given whether it is chosen at run time
@@ -117,14 +112,6 @@ def device_index(*, device_names: Sequence[str]) -> Tensor:
     return Typed([*device_names, "CPU"].index("CPU"), INT32)
 
 
-@dataclass(frozen=True)
-class _DryRun:
-    fits: bool = True  # the sizes known so far, or the example's
-    is_safe: bool = False  # it cannot fail, and holds no loop
-    has_products: bool = False
-    types: Sequence[TensorType] | None = None  # where it runs at any size
-
-
 def _choose(
     call: Call, condition: Tensor, then: _Side, otherwise: _Side, is_conditional: bool = False
 ) -> _Results:
@@ -176,29 +163,5 @@ def _tensors(results: _Results) -> list[Any]:
     return [y.stacked() if isinstance(y, TensorList) else values.tensor(y, what) for y in results.values()]
 
 
-def _dry_run(side: _Side, unless: Mapping[str, Dim] | None = None) -> _DryRun:
-    """At the sizes in `unless`, and no others, the side is not taken. Guards that they meet are free."""
-    guards = len(current().sizes.guards)
-    try:
-        with sizes.dry_run() as builder:
-            graph = builder.finish([], [builder.adopt(y.value) for y in _tensors(side(True))])
-            added = list(builder.sizes.guards.values())[guards:]
-            is_free = all(unless and _holds(guard, unless) for guard in added)
-            return _DryRun(
-                is_safe=not graph.has_effect and not any(node.op.graphs for node in graph.nodes),
-                has_products=any(isinstance(node.op, Contract) for node in graph.nodes),
-                types=graph.output_types if is_free else None,
-            )
-    except IllTypedError:
-        return _DryRun(fits=False)
-    except UnsupportedError:
-        return _DryRun()
-    except Refinement as refinement:
-        if unless and refinement.name not in unless:
-            raise  # what every other length needs of another axis may be asked of this length too
-        return _DryRun()
-
-
-def _holds(guard: Guard, given: Mapping[str, Dim]) -> bool:
-    difference = dims.substitute(guard.left - guard.right, given)
-    return bool((dims.equal if guard.exact else dims.at_least)(difference, 0))
+def _dry_run(side: _Side, unless: Mapping[str, Dim] | None = None) -> DryRun:
+    return dry_run(lambda: _tensors(side(True)), unless)

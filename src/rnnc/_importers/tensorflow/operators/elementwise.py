@@ -16,6 +16,7 @@ from rnnc._importers.operators import choice
 from rnnc._importers.symbolic import is_pure
 from rnnc._importers.tensorflow import values
 from rnnc._importers.tensorflow.arrays import DOUBLE, FLOAT, Element, port_dtype
+from rnnc._importers.tensorflow.masks import is_before
 from rnnc._importers.tensorflow.registry import operator
 from rnnc._importers.tensorflow.scope import Call
 from rnnc._importers.tensorflow.values import Complex, Item, Noise, Typed, wrapped
@@ -172,7 +173,7 @@ def less(call: Call, first: Item, second: Item) -> Tensor:
     if (found := _noise_and_number(first, second)) and not found[0].low < found[1] < found[0].high:
         return t.full(found[0].shape, found[1] >= found[0].high)
     a, b = _operands(first, second)
-    mask = None if call.scope.step is None else call.scope.step.is_before(a, b)
+    mask = is_before(call.scope.step, a, b)
     return a < b if mask is None else mask
 
 
@@ -181,7 +182,7 @@ def greater_equal(call: Call, first: Item, second: Item) -> Tensor:
     if isinstance(first, Noise):
         return ~less(call, first, second)
     a, b = _operands(first, second)
-    mask = None if call.scope.step is None else call.scope.step.is_before(a, b)
+    mask = is_before(call.scope.step, a, b)
     return a >= b if mask is None else ~mask
 
 

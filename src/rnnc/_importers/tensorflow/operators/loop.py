@@ -11,25 +11,22 @@ from functools import reduce
 from rnnc import _trace as t
 from rnnc._errors import UnsupportedError
 from rnnc._importers import sizes
+from rnnc._importers.loops import ENDLESS, MOST_STEPS, Line, States, Step, Trips, merged
 from rnnc._importers.symbolic import is_pure
 from rnnc._importers.tensorflow import values
+from rnnc._importers.tensorflow.arrays import INT32, INT64
 from rnnc._importers.tensorflow.graph import COPIES, Function, Ref
+from rnnc._importers.tensorflow.masks import idles_after
 from rnnc._importers.tensorflow.operators.branches import truth_of
 from rnnc._importers.tensorflow.registry import operator
 from rnnc._importers.tensorflow.scope import Call, live_states
-from rnnc._importers.tensorflow.steps import Line, Step
 from rnnc._importers.tensorflow.tensor_list import TensorList, WholeListNeeded
-from rnnc._importers.tensorflow.trips import Trips, idles_after, trips_of
 from rnnc._importers.tensorflow.values import Item, Typed, Variable
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
-from rnnc._ir.types import TensorType
-from rnnc._ops.rules import replaced
 from rnnc._trace import Tensor
-from rnnc._trace.builder import Builder, current
-
-_ENDLESS = 2**31 - 1
-_MOST_STEPS = 4096  # the room kept for the results of a loop that no size bounds
+from rnnc._trace.builder import current
+from rnnc._trace.loops import Carry, Stack, alike
 
 
 @dataclass
@@ -37,23 +34,16 @@ class Body:
     """A traced step. The keys are the places of states."""
 
     step: Step
-    carries: dict[int, tuple[Tensor, Tensor, Tensor]] = field(default_factory=dict)  # initial, blank, next
-    gathered: dict[int, tuple[Line, Tensor]] = field(default_factory=dict)  # where each step's item goes
-    overwritten: set[int] = field(default_factory=set)  # lists of one item, which is carried
-    lists: dict[int, TensorList] = field(default_factory=dict)
-    gains: dict[int, Tensor] = field(default_factory=dict)  # of the tensors that grow
-    following: dict[int, Item] = field(default_factory=dict)
-
-    @property
-    def stacked(self) -> list[Tensor]:
-        return [*(item for _, item in self.gathered.values()), *self.gains.values()]
+    carries: dict[int, Carry]
+    following: dict[int, Item]  # the states as the step leaves them
+    gathered: dict[int, tuple[TensorList, Line, Stack]] = field(default_factory=dict)  # an item at each step
+    overwritten: dict[int, Carry] = field(default_factory=dict)  # lists of one item, which is carried
+    gains: dict[int, Stack] = field(default_factory=dict)  # of the tensors that grow
 
     @property
     def ends_in_zeros(self) -> bool:
         """Whether steps that do not run leave zeros in the results, rather than making them shorter."""
-        return not self.gains and all(
-            self.lists[i].is_blank and not self.lists[i].grows for i in self.gathered
-        )
+        return not self.gains and all(x.is_blank and not x.grows for x, _, _ in self.gathered.values())
 
 
 @dataclass(eq=False)
@@ -61,10 +51,7 @@ class Loop:
     call: Call
     cond: Function
     body: Function
-    states: dict[int, Item]  # those that matter, at the start
-    count: int  # of all states
-    counters: dict[int, tuple[Dim, int]] = field(default_factory=dict)  # the start and the stride
-    carried: list[int] = field(default_factory=list)
+    states: States  # those that matter
     lists: list[int] = field(default_factory=list)
     growths: dict[int, tuple[Ref, int]] = field(default_factory=dict)  # what each step appends, and the axis
 
@@ -74,9 +61,10 @@ class Loop:
             try:
                 with sizes.dry_run() as builder:
                     step = Step(builder)
-                    trips = trips_of(self._test(self._blanks(Body(step))), step)
-                with Builder(current().sizes, current()).active() as builder:
-                    body = self._trace(Step(builder))
+                    trips = step.trips(self._test(self._enter(step)[0]))
+                step = Step()
+                with step.body.active():
+                    body = self._trace(step)
                 return self._scan(body, trips)
             except WholeListNeeded as need:
                 keys = {(self, index): index for index in self.lists}
@@ -85,42 +73,40 @@ class Loop:
                 self._carry_whole(keys[need.items.gatherer], need.items)
 
     def _classify(self) -> None:
-        origins = {index: self.body.nodes.origin(self.body.results[index]) for index in self.states}
+        initial, body = self.states.initial, self.body
         fixed = {
             index: item
-            for index, item in self.states.items()
-            if origins[index] == self.body.parameters[index] or isinstance(item, Variable)
+            for index, item in initial.items()
+            if body.nodes.origin(body.results[index]) == body.parameters[index] or isinstance(item, Variable)
         }
-        for index, item in self.states.items():
+        for index, item in initial.items():
             if index in fixed or type(item) is values.Handle:
                 continue
             if isinstance(item, TensorList):
                 self.lists.append(index)
-            elif (counter := self._counter(index, values.tensor(item, "a state"), fixed)) is not None:
-                self.counters[index] = counter
+            elif (stride := self._stride(index, values.tensor(item, "a state"), fixed)) is not None:
+                self.states.strides[index] = stride
             elif (growth := self._growth(index)) is not None:
                 self.growths[index] = growth
             else:
-                self.carried.append(index)
+                self.states.carried[index] = item
 
-    def _counter(self, index: int, start: Typed, fixed: dict[int, Item]) -> tuple[Dim, int] | None:
-        """The start and the stride of a state that only has a constant added to it."""
+    def _stride(self, index: int, start: Typed, fixed: dict[int, Item]) -> int | None:
+        """For a state that only has a constant added to it. A narrow one is no counter, as it wraps round."""
         nodes, parameters = self.body.nodes, self.body.parameters
         node = nodes.get(nodes.origin(self.body.results[index]).node)
-        if start.type != TensorType(t.INT, ()) or node is None or node.op not in ("Add", "AddV2", "Sub"):
+        is_index = not start.ndim and start.element in (INT32, INT64) and is_pure(sizes.scalar_of(start))
+        if not is_index or node is None or node.op not in ("Add", "AddV2", "Sub"):
             return None
         own, amount = map(nodes.origin, node.inputs)
         own, amount = (amount, own) if amount == parameters[index] and node.op != "Sub" else (own, amount)
-        if amount in parameters:
-            given = fixed.get(parameters.index(amount))
-            stride = given.known if isinstance(given, Typed) else None
-        else:
-            stride = (
-                nodes[amount.node].attributes["value"].array if nodes[amount.node].op == "Const" else None
-            )
-        if own != parameters[index] or stride is None or stride.ndim or not is_pure(sizes.scalar_of(start)):
+        given = fixed.get(parameters.index(amount)) if amount in parameters else None
+        stride = given.known if isinstance(given, Typed) else None
+        if amount not in parameters and nodes[amount.node].op == "Const":
+            stride = nodes[amount.node].attributes["value"].array
+        if own != parameters[index] or stride is None or stride.ndim:
             return None
-        return sizes.scalar_of(start), -int(stride) if node.op == "Sub" else int(stride)
+        return -int(stride) if node.op == "Sub" else int(stride)
 
     def _growth(self, index: int) -> tuple[Ref, int] | None:
         """For a tensor that each step appends to, and that nothing else in the loop reads."""
@@ -134,146 +120,109 @@ class Loop:
         ):
             return None
         axis = nodes.get(nodes.origin(node.inputs[2]).node)
-        others = [node.inputs[1], *(self.body.results[other] for other in self.states if other != index)]
+        others = [node.inputs[1], *(self.body.results[i] for i in self.states.initial if i != index)]
         if axis is None or axis.op != "Const" or _computes_with(self.body, others, index):
             return None
         is_tested = _computes_with(self.cond, self.cond.results, index)
         return None if is_tested else (node.inputs[1], int(axis.attributes["value"].array))
 
     def _carry_whole(self, index: int, seen: TensorList) -> None:
-        items = self.states[index]
-        assert isinstance(items, TensorList)
         if seen.grows:
             raise UnsupportedError("a step reads a list that it lengthens; give the list a fixed size")
-        items = replace(items, shape=seen.item_shape)
-        self.states[index] = items.holding(items.stacked())
         self.lists.remove(index)
-        self.carried.append(index)
+        items = replace(self.states.initial[index], shape=seen.item_shape)
+        self.states.initial[index], self.states.carried[index] = items, items.stacked()
 
-    def _counters_at(self, number: Tensor) -> dict[int, Item]:
-        return {
-            index: values.like(number if line == (0, 1) else number * line[1] + line[0], [self.states[index]])
-            for index, line in self.counters.items()
-        }
-
-    def _blanks(self, body: Body) -> dict[int, Item]:
-        """The states as a step sees them."""
-        states = self.states | self._counters_at(body.step.number)
-        for index in self.carried:
-            initial = _as_carry(self.states[index])
-            blank = body.step.blank(initial.type)
-            body.carries[index] = (initial, blank, blank)
-            states[index] = _from_carry(blank, self.states[index])
+    def _enter(self, step: Step) -> tuple[dict[int, Item], dict[int, Carry]]:
+        states, carries = self.states.enter(step)
         for index in self.lists:
-            items = self.states[index]
-            assert isinstance(items, TensorList)
+            items = states[index]
             shape = items.shape if items.stack is None and not items.writes else items.item_shape
             states[index] = replace(items, shape=shape, stack=None, writes=(), gatherer=(self, index))
-        return states
+        return states, carries
+
+    def _run(
+        self, function: Function, states: dict[int, Item], wanted: Sequence[Ref], step: Step | None = None
+    ) -> list[Item]:
+        arguments = [states.get(index) for index in range(len(self.call.node.inputs))]
+        return self.call.inner(function, step=step).run(function, arguments, wanted)
 
     def _test(self, states: dict[int, Item]) -> Tensor:
-        arguments = [states.get(index) for index in range(self.count)]
-        (result,) = self.call.inner(self.cond, step=None).run(self.cond, arguments, self.cond.results)
+        (result,) = self._run(self.cond, states, self.cond.results)
         return truth_of(values.tensor(result, "its condition"))
 
     def _trace(self, step: Step) -> Body:
-        body = Body(step)
-        states, changing = self._blanks(body), self.carried + self.lists
-        arguments = [states.get(index) for index in range(self.count)]
-        wanted = {index: self.body.results[index] for index in [*changing, *self.counters]}
-        wanted |= {index: block for index, (block, _) in self.growths.items()}
-        scope = self.call.inner(self.body, step=step)
+        states, carries = self._enter(step)
         # The counters are traced only for the assertions that may hang on them.
-        results = dict(zip(wanted, scope.run(self.body, arguments, list(wanted.values()))))
-        body.gains = {index: values.tensor(results[index], "a state") for index in self.growths}
-        body.following = states | {index: results[index] for index in changing}
-        for index in self.carried:
-            initial, blank, _ = body.carries[index]
-            new = _as_carry(results[index])
-            reason = f"a loop's state must keep one shape, but {initial.type} becomes {new.type}"
-            body.carries[index] = (initial, blank, t.with_shape(new, initial.shape, reason))
+        wanted = {index: self.body.results[index] for index in [*carries, *self.lists, *self.states.strides]}
+        wanted |= {index: block for index, (block, _) in self.growths.items()}
+        results = dict(zip(wanted, self._run(self.body, states, list(wanted.values()), step)))
+        body = Body(step, carries, states | {index: results[index] for index in [*carries, *self.lists]})
+        for index, carry in carries.items():
+            new = results[index]
+            new = new.stacked() if isinstance(new, TensorList) else values.tensor(new, "a state")
+            carry.following = alike(new, carry.inner.type, "a loop's state")
         for index in self.lists:
             self._gather(body, index, results[index])
+        body.gains = {index: step.stack(values.tensor(results[index], "a state")) for index in self.growths}
         return body
 
     def _gather(self, body: Body, index: int, result: Item) -> None:
-        items = self.states[index]
-        if not isinstance(result, TensorList) or not isinstance(items, TensorList):
+        items, step = self.states.initial[index], body.step
+        if not isinstance(result, TensorList):
             raise UnsupportedError("a step replaces a list with something else; keep each state of one type")
         if result.gatherer != (self, index) or len(result.writes) != 1:
             raise WholeListNeeded(replace(result, gatherer=(self, index)))
-        body.lists[index] = replace(items, grows=result.grows)
         position, item = result.writes[0].position, result.writes[0].item
-        place = items.size + body.step.counter if position is None else sizes.scalar_of(position)
-        line = body.step.line(place)
-        if line is not None and abs(line.stride) == 1:
-            body.gathered[index] = (line, item)
+        place = items.size + step.symbol if position is None else sizes.scalar_of(position)
+        if (line := step.line(place)) is not None and abs(line.stride) == 1:
+            body.gathered[index] = replace(items, grows=result.grows), line, step.stack(item)
         elif place == 0 and items.size == 1 and items.is_blank:  # as Keras keeps only the last output
-            body.overwritten.add(index)
-            body.carries[index] = (t.zeros(item.shape, item.dtype), body.step.blank(item.type), item)
+            body.overwritten[index] = step.carry(t.zeros(item.shape, item.dtype))
+            body.overwritten[index].following = item
         else:
             raise WholeListNeeded(result)
 
     def _scan(self, body: Body, trips: Trips) -> dict[int, Item]:
-        carries, items = list(body.carries.values()), body.stacked
-        if trips.is_counted and not trips.limits:
-            if not trips.bounds:
-                raise UnsupportedError("nothing ends it; give it maximum_iterations")
-            length = reduce(dims.minimum, trips.bounds)
-            return self._results(body, t.as_tensor(length), length, body.step.scan(length, carries, items))
-        rooms = [walk.line.room(walk.source.type.shape[walk.axis]) for walk in body.step.walks]
-        for index, (line, _) in body.gathered.items():
-            rooms += [] if body.lists[index].grows else [line.room(body.lists[index].size)]
-        spare = [_MOST_STEPS if items or body.step.masks else _ENDLESS]
-        most = reduce(dims.minimum, trips.bounds + rooms or spare)
-        bound = reduce(dims.minimum, trips.bounds) if trips.bounds else None
-        if not trips.is_counted or current().parent is not None or most == _ENDLESS:
-            return self._until_exit(body, most, is_bound=most == bound)
-        count = reduce(t.minimum, trips.counts())
+        step, bound = body.step, reduce(dims.minimum, trips.bounds) if trips.bounds else None
+        if not trips.tests:
+            if bound is None:
+                raise UnsupportedError("nothing ends it; give tf.while_loop a maximum_iterations")
+            step.finish(bound)
+            return self._results(body, t.as_tensor(bound), bound)
+        rooms = [walk.room for walk in step.walks]
+        rooms += [line.room(items.size) for items, line, _ in body.gathered.values() if not items.grows]
+        spare = MOST_STEPS if step.stacks or step.items else ENDLESS
+        most = reduce(dims.minimum, trips.bounds + rooms or [spare])
+        if not trips.is_counted or current().parent is not None or most == ENDLESS:
+            with step.body.active():
+                going = self._test(body.following | self.states.counters(step.counter + 1))
+            taken, is_cut_short = step.finish_early(most, self._test(self.states.initial), going)
+            if most != bound:
+                t.check_range(taken + is_cut_short, 0, most, "the loop has run out of room: step")
+            return self._results(body, taken, most if body.ends_in_zeros else t.measure(taken, most, "steps"))
+        count = reduce(t.minimum, [line.steps_below(limit) for limit, line in trips.limits])
         taken = t.clip(count, 0, bound)
         if most != bound:
             t.check_range(taken, 0, most, "length")
-        idles = body.ends_in_zeros and idles_after(
-            count, most, body.step, [row[1:] for row in carries], items
-        )
+        idles = body.ends_in_zeros and idles_after(step, count, most)
         length = most if idles else t.measure(taken, most, "steps")
-        return self._results(body, taken, length, body.step.scan(length, carries, items))
+        step.finish(length)
+        return self._results(body, taken, length)
 
-    def _until_exit(self, body: Body, most: Dim, is_bound: bool) -> dict[int, Item]:
-        step = body.step
-        with step.builder.active():
-            number = step.number + 1
-            going = self._test(body.following | self._counters_at(number))
-        flags = [
-            (self._test(self.states), step.blank(going.type), going),
-            (t.as_tensor(0), step.number, number),
-        ]
-        going, taken, *results = step.scan(
-            most, [*flags, *body.carries.values()], body.stacked, early_exit=True
-        )
-        if not is_bound:
-            t.check_range(taken + going, 0, most, "the loop has run out of room: step")
-        if body.ends_in_zeros:
-            return self._results(body, taken, most, results)  # the steps that did not run gave zeros
-        return self._results(body, taken, t.measure(taken, most, "steps"), results)
-
-    def _results(self, body: Body, taken: Tensor, length: Dim, results: Sequence[Tensor]) -> dict[int, Item]:
-        states = self.states | self._counters_at(taken)
-        for index, final in zip(body.carries, results):
-            is_item = index in body.overwritten
-            states[index] = _from_carry(t.expand_dims(final, 0) if is_item else final, states[index])
-        for (index, (line, _)), stack in zip(body.gathered.items(), results[len(body.carries) :]):
-            stack = t.narrow(stack, 0, 0, length)
+    def _results(self, body: Body, taken: Tensor, length: Dim) -> dict[int, Item]:
+        states = self.states.leave(taken, body.carries)
+        for index, carry in body.overwritten.items():
+            states[index] = states[index].holding(t.expand_dims(carry.final, 0))
+        for index, (items, line, stack) in body.gathered.items():
+            block = t.narrow(stack.stacked, 0, 0, length)
             if line.stride > 0:
-                states[index] = body.lists[index].placed(line.start, stack)
+                states[index] = items.placed(line.start, block)
             else:
-                states[index] = body.lists[index].placed(line.start - length + 1, t.flip(stack, 0))
-        for (index, (_, axis)), stack in zip(
-            self.growths.items(), results[len(results) - len(self.growths) :]
-        ):
-            states[index] = _grown(
-                values.tensor(states[index], "a state"), t.narrow(stack, 0, 0, length), axis
-            )
+                states[index] = items.placed(line.start - length + 1, t.flip(block, 0))
+        for index, (_, axis) in self.growths.items():
+            added = merged(t.narrow(body.gains[index].stacked, 0, 0, length), axis)
+            states[index] = states[index].holding(t.concatenate([states[index], added], axis))
         return states
 
 
@@ -284,22 +233,7 @@ def _computes_with(function: Function, wanted: Sequence[Ref], index: int) -> boo
     return function.parameters[index] in map(function.nodes.origin, reads)
 
 
-def _grown(start: Tensor, gains: Tensor, axis: int) -> Typed:
-    axis = t.axis_of(axis, start.ndim)
-    shape = replaced(gains.shape[1:], axis, gains.shape[0] * gains.shape[axis + 1])
-    added = t.reshape(t.moveaxis(gains, 0, axis), shape)
-    return values.like(t.concatenate([start, added], axis), [start])
-
-
-def _as_carry(item: Item) -> Tensor:
-    return item.stacked() if isinstance(item, TensorList) else values.tensor(item, "a state")
-
-
-def _from_carry(x: Tensor, model: Item) -> Item:
-    return model.holding(x) if isinstance(model, TensorList) else values.like(x, [model])
-
-
 @operator("While", "StatelessWhile", inert="output_shapes parallel_iterations", takes_handles=True)
 def loop(call: Call, *states: Item, cond: Function, body: Function) -> dict[int, Item]:
     live = live_states(cond, body, [int(port) for port in call.wanted])
-    return Loop(call, cond, body, {index: states[index] for index in live}, len(states)).run()
+    return Loop(call, cond, body, States({index: states[index] for index in live})).run()

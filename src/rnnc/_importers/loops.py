@@ -1,0 +1,205 @@
+"""What the while loops of graph formats share: the kinds of their states, and the count of their steps.
+
+Such a loop keeps its own counter, tests it, and fetches its input with it. Handing each step its slice of
+the input instead, for a number of steps that is known ahead, lets the passes hoist the input projection,
+skip finished rows, and stream.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rnnc import _trace as t
+from rnnc._importers import sizes
+from rnnc._importers.symbolic import Comparison, Condition, conjuncts, is_pure
+from rnnc._ir import dims
+from rnnc._ir.dims import Dim
+from rnnc._ir.graph import Value
+from rnnc._ops import Elementwise
+from rnnc._ops.rules import replaced
+from rnnc._trace import Tensor
+from rnnc._trace.builder import Builder, current
+from rnnc._trace.loops import Carry, ScanBuilder
+
+ENDLESS = 2**31 - 1  # files write "no limit" as the largest int32 or int64
+MOST_STEPS = 4096  # the room kept for the results of a loop that no size bounds
+
+
+@dataclass(frozen=True)
+class Line:
+    """A position that moves evenly with the count of steps."""
+
+    start: Dim
+    stride: int
+
+    def room(self, size: Dim) -> Dim:
+        """How many steps stay inside an axis, if the first does."""
+        ahead = size - 1 - self.start if self.stride > 0 else self.start
+        return dims.maximum(ahead // abs(self.stride) + 1, 0)
+
+    def steps_below(self, limit: Tensor) -> Tensor:
+        """How many steps a rising line takes to reach `limit`."""
+        if self == Line(0, 1):
+            return limit
+        return t.trunc_divide(limit - self.start + self.stride - 1, self.stride)
+
+
+@dataclass(frozen=True)
+class Walk:
+    """A tensor from outside the loop, of which each step reads one slice."""
+
+    source: Value
+    axis: int
+    line: Line
+
+    @property
+    def room(self) -> Dim:
+        return self.line.room(self.source.type.shape[self.axis])
+
+    def sequence(self, length: Dim) -> Tensor:
+        steps = t.narrow(Tensor(self.source), self.axis, self.line.start, length, self.line.stride)
+        return t.moveaxis(steps, self.axis, 0)
+
+
+@dataclass
+class Trips:
+    """What a loop's condition says of its number of steps."""
+
+    bounds: list[Dim] = field(default_factory=list)  # from the terms that compare the counter with a size
+    tests: list[Condition] = field(default_factory=list)  # the other terms, which depend on data
+    limits: list[tuple[Tensor, Line]] = field(default_factory=list)  # tests of the form line < outer scalar
+    is_counted: bool = True  # every test is such a limit
+
+
+class Step(ScanBuilder):
+    """A scan's body whose counter is a symbol too, so that positions can be read as lines."""
+
+    def __init__(self, body: Builder | None = None, may_walk: Callable[[Walk], bool] = lambda _: True):
+        super().__init__(body)
+        self.symbol, self._may_walk = sizes.evaluator().unknown(low=0), may_walk
+        sizes.evaluator().found[self.counter.value] = np.array(self.symbol, object)
+
+    @property
+    def walks(self) -> list[Walk]:
+        return [key for key in self.items if isinstance(key, Walk)]
+
+    def line(self, position: Dim) -> Line | None:
+        start = dims.substitute(position, {str(self.symbol): 0})
+        stride = dims.exact_quotient(position - start, self.symbol)
+        return Line(start, stride) if is_pure(start) and isinstance(stride, int) and stride else None
+
+    def is_outer(self, x: Tensor) -> bool:
+        """Whether `x` comes from outside, and is used by the step itself, not by a branch or loop in it."""
+        return current() is self.body and (x.known is not None or not self.body.owns(x.value))
+
+    def outer(self, value: Value) -> Value:
+        """The value outside, if the step captured it."""
+        return next((outer for outer, inner in self.body.captures.items() if inner is value), value)
+
+    def read(self, x: Tensor, axis: int, position: Dim) -> Tensor | None:
+        """`x` at `position` along `axis`, if the scan can hand that to the step."""
+        line = self.line(position)
+        if line is None or not self.is_outer(x) or not dims.at_least(line.start, 0):
+            return None
+        walk, type = Walk(x.value, axis, line), x.type.with_shape(replaced(x.shape, axis))
+        return self.item(walk, type, walk.sequence) if self._may_walk(walk) else None
+
+    def trips(self, condition: Tensor, least: int = 0) -> Trips:
+        """For a condition that is tested before each step, or, with a `least` of 1, after it."""
+        trips = Trips()
+        for term in _terms(condition.value):
+            bounds = {part: self._bound(part, least) for part in conjuncts(sizes.scalar_of(Tensor(term)))}
+            tests = [part for part, bound in bounds.items() if bound is None]
+            trips.bounds += [bound for bound in bounds.values() if bound is not None]
+            trips.tests += tests
+            if tests and (limit := self._limit(term)) is not None:
+                trips.limits.append(limit)
+            elif tests:
+                trips.is_counted = False
+        return trips
+
+    def finish_early(self, length: Dim, first: Tensor, following: Tensor) -> tuple[Tensor, Tensor]:
+        """Runs while a condition holds. Gives the number of steps that ran, and whether it still holds."""
+        going, taken = self.carry(first), self.count_steps()
+        going.following = following
+        self.finish(length, only_while=going)
+        return taken.final, going.final
+
+    def _bound(self, term: Condition, least: int) -> Dim | None:
+        if term is False:
+            return least
+        line = self.line(term.difference) if isinstance(term, Comparison) and term.relation == ">=" else None
+        if line is None or line.stride > 0:
+            return None
+        return dims.maximum(line.start // -line.stride + 1 + least, least)
+
+    def _limit(self, term: Value) -> tuple[Tensor, Line] | None:
+        if term.node is None or term.node.op not in (Elementwise("lt"), Elementwise("le")):
+            return None
+        position, limit = term.node.inputs
+        line = self.line(sizes.scalar_of(Tensor(position))) if position.type == self.counter.type else None
+        if line is None or line.stride < 0 or (outer := self.outer(limit)) is limit:
+            return None
+        return Tensor(outer), Line(line.start - int(term.node.op == Elementwise("le")), line.stride)
+
+
+def _terms(value: Value) -> Iterator[Value]:
+    if value.node is not None and value.node.op == Elementwise("and"):
+        for operand in value.node.inputs:
+            yield from _terms(operand)
+    else:
+        yield value
+
+
+@dataclass
+class States:
+    """A loop's states, by their places. One that is neither a counter nor carried is the same at every step.
+
+    A state that changes has a method `holding`, which gives a plain tensor the state's own type.
+    """
+
+    initial: dict[int, Any]
+    strides: dict[int, Dim] = field(default_factory=dict)  # of the counters, which no scan needs to carry
+    carried: dict[int, Tensor] = field(default_factory=dict)  # the tensors that start the carries
+
+    def classify(self, index: int, old: Tensor, new: Tensor) -> None:
+        """`new` is what a dry run of the step made of `old`, which stood for any value of the state."""
+        if new.value is old.value:
+            return
+        is_number = old.dtype == new.dtype == t.INT and old.type.size == new.type.size == 1
+        if is_number and is_pure(stride := sizes.scalar_of(new) - sizes.scalar_of(old)):
+            self.strides[index] = stride
+        else:
+            self.carried[index] = self.initial[index]
+
+    def counters(self, steps: Tensor) -> dict[int, Any]:
+        """The counters after so many steps."""
+        found = {}
+        for index, stride in self.strides.items():
+            x = self.initial[index]
+            start = size if not x.ndim and is_pure(size := sizes.scalar_of(x)) else x
+            is_plain = isinstance(start, int) and (start, stride) == (0, 1)
+            found[index] = x.holding(steps if is_plain else steps * stride + start)
+        return found
+
+    def enter(self, step: Step) -> tuple[dict[int, Any], dict[int, Carry]]:
+        """The states as a step finds them, and the carries among them."""
+        carries = {index: step.carry(x) for index, x in self.carried.items()}
+        return self._with(step.counter, {index: carry.inner for index, carry in carries.items()}), carries
+
+    def leave(self, taken: Tensor, carries: dict[int, Carry]) -> dict[int, Any]:
+        """The states after a finished scan of `taken` steps."""
+        return self._with(taken, {index: carry.final for index, carry in carries.items()})
+
+    def _with(self, steps: Tensor, carried: dict[int, Tensor]) -> dict[int, Any]:
+        typed = {index: self.initial[index].holding(x) for index, x in carried.items()}
+        return self.initial | self.counters(steps) | typed
+
+
+def merged(stacked: Tensor, axis: int) -> Tensor:
+    """The items along axis 0, concatenated along their own `axis`."""
+    count, *shape = stacked.shape
+    axis = t.axis_of(axis, len(shape))
+    return t.reshape(t.moveaxis(stacked, 0, axis), replaced(tuple(shape), axis, count * shape[axis]))
