@@ -1,6 +1,7 @@
 """The tensor API that builds graphs. Importers, library layers and passes are all written with it."""
 
 from rnnc._ir.types import BOOL, DOUBLE, FLOAT, INT
+from rnnc._trace import methods  # noqa: F401 (it completes `Tensor`)
 from rnnc._trace.builder import layer
 from rnnc._trace.control import composite, cond, in_double, measure, scan
 from rnnc._trace.indexing import check_range, checked_positions, scatter, slice_bounds, take

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Expr, Shape
 from rnnc._ir.graph import Guard, IllTypedError, Op, Value
 from rnnc._ir.types import BOOL, DOUBLE, FLOAT, FLOATS, INT, Array, DType, TensorType
-from rnnc._ops import FUNCTIONS, Broadcast, Constant, Elementwise, Reshape, Size, Slice
+from rnnc._ops import FUNCTIONS, Broadcast, Concat, Constant, Elementwise, Reshape, Size, Slice
 from rnnc._trace.builder import current, current_source, known_array
 
 
@@ -21,6 +21,20 @@ class Tensor:
 
     __slots__ = ("value",)
     __array_ufunc__ = None  # so that `array * tensor` comes to us
+
+    # `methods.py` fills these in, from the functions that are built on this class.
+    transpose: ClassVar[Callable[..., Tensor]]
+    reshape: ClassVar[Callable[..., Tensor]]
+    astype: ClassVar[Callable[[Tensor, Any], Tensor]]
+    sum: ClassVar[Callable[..., Tensor]]
+    mean: ClassVar[Callable[..., Tensor]]
+    max: ClassVar[Callable[..., Tensor]]
+    min: ClassVar[Callable[..., Tensor]]
+    __getitem__: ClassVar[Callable[[Tensor, Any], Tensor]]
+    __matmul__: ClassVar[Callable[[Tensor, Operand], Tensor]]
+    __floordiv__: ClassVar[Callable[[Tensor, Operand], Tensor]]
+    __mod__: ClassVar[Callable[[Tensor, Operand], Tensor]]
+    __pow__: ClassVar[Callable[[Tensor, Operand], Tensor]]
 
     def __init__(self, value: Value) -> None:
         self.value = value
@@ -50,41 +64,6 @@ class Tensor:
     def T(self) -> Tensor:
         return self.transpose()
 
-    def transpose(self, *order: Any) -> Tensor:
-        from rnnc._trace.shaping import transpose
-
-        return transpose(self, _spread(order) or None)
-
-    def reshape(self, *shape: Any) -> Tensor:
-        from rnnc._trace.shaping import reshape
-
-        return reshape(self, _spread(shape))
-
-    def astype(self, dtype: Any) -> Tensor:
-        from rnnc._trace.maths import astype
-
-        return astype(self, dtype)
-
-    def sum(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
-        from rnnc._trace import reductions
-
-        return reductions.sum(self, axis, keepdims)
-
-    def mean(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
-        from rnnc._trace import reductions
-
-        return reductions.mean(self, axis, keepdims)
-
-    def max(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
-        from rnnc._trace import reductions
-
-        return reductions.max(self, axis, keepdims)
-
-    def min(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
-        from rnnc._trace import reductions
-
-        return reductions.min(self, axis, keepdims)
-
     def __repr__(self) -> str:
         return f"Tensor({self.type})"
 
@@ -101,16 +80,6 @@ class Tensor:
         if not self.shape or not isinstance(self.shape[0], int):
             raise UnsupportedError(f"Python cannot loop over {self.type} while compiling; use `scan`")
         return (self[index] for index in range(self.shape[0]))
-
-    def __getitem__(self, key: Any) -> Tensor:
-        from rnnc._trace.indexing import subscript
-
-        return subscript(self, key)
-
-    def __matmul__(self, other: Operand) -> Tensor:
-        from rnnc._trace.reductions import matmul
-
-        return matmul(self, other)
 
     def __rmatmul__(self, other: Operand) -> Tensor:
         return promote(other, self)[0] @ self
@@ -139,26 +108,11 @@ class Tensor:
     def __rtruediv__(self, other: Operand) -> Tensor:
         return apply("div", *promote(other, self, among=FLOATS))
 
-    def __floordiv__(self, other: Operand) -> Tensor:
-        from rnnc._trace.maths import floor_divide
-
-        return floor_divide(self, other)
-
     def __rfloordiv__(self, other: Operand) -> Tensor:
         return promote(other, self)[0] // self
 
-    def __mod__(self, other: Operand) -> Tensor:
-        from rnnc._trace.maths import remainder
-
-        return remainder(self, other)
-
     def __rmod__(self, other: Operand) -> Tensor:
         return promote(other, self)[0] % self
-
-    def __pow__(self, other: Operand) -> Tensor:
-        from rnnc._trace.maths import power
-
-        return power(self, other)
 
     def __rpow__(self, other: Operand) -> Tensor:
         return promote(other, self)[0] ** self
@@ -244,10 +198,12 @@ def copied(x: Any, dtype: DType | None = None) -> Tensor:
     if isinstance(x, Tensor | Expr):
         return as_tensor(x, dtype)
     if isinstance(x, list | tuple) and any(isinstance(item, Tensor | Expr) for item in x):
-        from rnnc._trace.shaping import stack
-
         parts = [copied(item, dtype) if isinstance(item, list | tuple) else item for item in x]
-        return stack([copied(part, dtype) for part in parts] if dtype else parts)
+        first, *others = promote(*([copied(part, dtype) for part in parts] if dtype else parts))
+        rows = [
+            with_shape(row, first.shape, "the items of a list must have one shape")[None] for row in others
+        ]
+        return emit(Concat(0), first[None], *rows) if rows else first[None]
     if hasattr(x, "detach"):
         x = x.detach().cpu()
         array = (x.float() if x.is_floating_point() and x.element_size() < 4 else x).numpy()
@@ -261,11 +217,6 @@ def element_type(dtype: Any) -> DType:
         return dtype if isinstance(dtype, DType) else FLOAT if dtype is float else DType.of(dtype)
     except (KeyError, TypeError):
         raise IllTypedError(f"a tensor holds float32, float64, int64 or bool, not {dtype!r}") from None
-
-
-def _spread(sizes: tuple[Any, ...]) -> Any:
-    """NumPy's methods take sizes one by one, or as one sequence."""
-    return sizes[0] if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
