@@ -14,7 +14,7 @@ from ray._private.node import Node
 
 import rnnc
 import rnnc.ray
-from rnnc._backends.cpu import executable
+from rnnc._backends.cpu.backend import Cpu
 
 FOLDER, EXAMPLE = map(Path, sys.argv[1:])
 
@@ -23,14 +23,14 @@ class Watched(rnnc.ray._Stage):
     """Notes each compilation. The first worker to finish a second batch is killed before it delivers."""
 
     def __init__(self, *arguments):
-        build, self.batches = executable.build_image, 0
+        build, self.batches = Cpu.compile, 0
 
-        def noted(program, threads, *rest):
+        def noted(backend, program, graph, settings):
             with open(FOLDER / "compilations", "a") as file:
-                print(json.dumps([os.getpid(), threads]), file=file)
-            return build(program, threads, *rest)
+                print(json.dumps([os.getpid(), settings.threads]), file=file)
+            return build(backend, program, graph, settings)
 
-        executable.build_image = noted
+        Cpu.compile = noted
         super().__init__(*arguments)
 
     def __call__(self, batch):

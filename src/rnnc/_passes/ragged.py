@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from rnnc import _ops as ops
 from rnnc import _trace as t
+from rnnc._analysis.independence import independent_rows
 from rnnc._ir import dims
 from rnnc._ir.dims import Expr
 from rnnc._ir.graph import Graph, Node, Value
 from rnnc._ir.types import BOOL, INT, TensorType
 from rnnc._passes.rewriting import Rewriter, rewrite, spread_constant
-from rnnc._passes.rows import independent_rows
 from rnnc._trace import Tensor
 from rnnc._trace.tensor import emit, emit_all
 

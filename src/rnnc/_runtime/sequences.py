@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from rnnc._analysis.axes import padded_axes
 from rnnc._backends import Executable
-from rnnc._batching import Proof, batch_size_of, prove, time_sizes_of, with_length_per_row
+from rnnc._batching import Proof, prove
 from rnnc._errors import InputError
 from rnnc._host import fork_safety, memory
 from rnnc._ir import dims
@@ -51,11 +52,8 @@ class Batcher:
         self._program, self._executable, self._nest = program, executable, nester(program.results)
         self._output_names = [port.name for port in program.outputs]
         self._lengths, self._mask = self._input_named("lengths", lengths), self._input_named("mask", mask)
-        self._batch = batch_size_of(program, batch_axis, self._lengths)
-        if self._lengths is not None and self._batch is not None:
-            program = self._program = with_length_per_row(program, self._lengths, self._batch)
-        self._types = program.graph.input_types
-        self._times = time_sizes_of(program, time_axis, self._batch)
+        program, self._batch, self._times = padded_axes(program, time_axis, batch_axis, self._lengths)
+        self._program, self._types = program, program.graph.input_types
         self._given = [index for index in range(len(self._types)) if index not in (self._lengths, self._mask)]
         ports = [program.inputs[index] for index in self._given]
         self.names = [port.name for port in ports]

@@ -1,8 +1,8 @@
 """Programs that run a chunk at a time, with their state as explicit inputs and outputs."""
 
+from rnnc._analysis.axes import AxisChoice
 from rnnc._errors import InputError
 from rnnc._ir.program import Program
-from rnnc._streaming.axes import AxisChoice
 from rnnc._streaming.carried import carried
 from rnnc._streaming.streamed import Streamed
 from rnnc._streaming.wired import wired

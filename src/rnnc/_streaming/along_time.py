@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from rnnc import _trace as t
+from rnnc._analysis.independence import Track
 from rnnc._errors import UnsupportedError
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Shape
@@ -12,7 +13,6 @@ from rnnc._ops import Pad, Slice
 from rnnc._ops.rules import replaced
 from rnnc._streaming import counts
 from rnnc._streaming.step import Flow, Lookahead, SoFar, Step, refusal
-from rnnc._streaming.tracks import Track
 from rnnc._trace import Tensor
 from rnnc._trace.builder import current_source
 from rnnc._trace.tensor import apply

@@ -6,6 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from rnnc import _trace as t
+from rnnc._analysis.axes import AxisChoice, Batch, find_batch, time_candidates
+from rnnc._analysis.independence import Track, follow_rows, mentions
 from rnnc._errors import InputError, UnsupportedError
 from rnnc._ir import dims
 from rnnc._ir.binding import substituted
@@ -15,11 +17,9 @@ from rnnc._ir.program import Branch, Port, Program
 from rnnc._ir.types import TensorType
 from rnnc._ops import Measure
 from rnnc._streaming import along_time, counts
-from rnnc._streaming.axes import AxisChoice, Batch, find_batch, time_candidates
 from rnnc._streaming.counts import ELAPSED
 from rnnc._streaming.step import Flow, Item, Pattern, SoFar, Step, refusal
 from rnnc._streaming.streamed import Streamed
-from rnnc._streaming.tracks import Track, follow_rows, mentions
 from rnnc._streaming.walk import as_flow, walk
 from rnnc._trace import Tensor
 from rnnc._trace.builder import Builder

@@ -13,6 +13,7 @@ from typing import TypeAlias
 import numpy as np
 
 from rnnc import _trace as t
+from rnnc._analysis.independence import Track
 from rnnc._errors import UnsupportedError
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Expr
@@ -21,7 +22,6 @@ from rnnc._ir.types import TensorType
 from rnnc._ops.rules import replaced
 from rnnc._streaming import counts
 from rnnc._streaming.counts import ELAPSED
-from rnnc._streaming.tracks import Track
 from rnnc._trace import Tensor
 from rnnc._trace.builder import current, current_source
 from rnnc._trace.tensor import unstretched

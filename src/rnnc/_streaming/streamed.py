@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from rnnc._analysis.independence import Track
 from rnnc._ir.dims import Dim, Expr
 from rnnc._ir.program import Program
 from rnnc._streaming.counts import Clock
-from rnnc._streaming.tracks import Track
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,15 @@ from dataclasses import replace
 from functools import cache, partial
 
 from rnnc import _trace as t
+from rnnc._analysis.independence import (
+    MixedError,
+    Track,
+    follow,
+    follow_rows,
+    mentions,
+    resized,
+    track_by_shape,
+)
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 from rnnc._ir.graph import Graph, Node, Value
@@ -30,7 +39,6 @@ from rnnc._ops import (
 from rnnc._ops.rules import replaced
 from rnnc._streaming import along_time, counts
 from rnnc._streaming.step import Flow, Item, Pattern, SoFar, Step, refusal
-from rnnc._streaming.tracks import MixedError, Track, follow, follow_rows, mentions, resized, track_by_shape
 from rnnc._trace import Tensor
 from rnnc._trace.builder import current_source
 from rnnc._trace.tensor import emit, emit_all

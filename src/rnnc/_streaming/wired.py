@@ -1,9 +1,9 @@
 """Models that take and return their own state."""
 
+from rnnc._analysis.axes import AxisChoice, find_batch
+from rnnc._analysis.independence import follow_rows, track_by_shape
 from rnnc._ir.program import Program
-from rnnc._streaming.axes import AxisChoice, find_batch
 from rnnc._streaming.streamed import Streamed
-from rnnc._streaming.tracks import follow_rows, track_by_shape
 
 
 def wired(program: Program, batch_axis: AxisChoice) -> Streamed:

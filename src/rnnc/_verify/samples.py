@@ -8,13 +8,13 @@ from typing import TypeAlias
 import numpy as np
 
 from rnnc import _ops as ops
+from rnnc._analysis.axes import find_batch, time_candidates
 from rnnc._errors import RnncError
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 from rnnc._ir.graph import Guard
 from rnnc._ir.program import Program
 from rnnc._ir.types import BOOL, INT, Array, TensorType
-from rnnc._streaming.axes import find_batch, time_candidates
 from rnnc._streaming.counts import compute
 from rnnc._verify.landmarks import SEARCHED, Landmarks
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from rnnc import _ops as ops
+from rnnc._analysis.independence import Track, follow_rows, track_by_shape
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 from rnnc._ir.graph import Graph, Value
-from rnnc._streaming.tracks import Track, follow_rows, track_by_shape
 from rnnc.nn._training import Trainable, batch_step, has_own_step
 
 _Range = tuple[float, float]

@@ -13,6 +13,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from rnnc import _trace as t
+from rnnc._analysis.independence import MixedError, Track, follow
 from rnnc._importers.pytorch.proxy import Proxy, proxy_of, tensor_of
 from rnnc._importers.pytorch.sequences import integer, useless
 from rnnc._importers.pytorch.session import refusal, session
@@ -66,38 +67,26 @@ class Packing:
         if not results:
             return
         sources = {x.read().value: x.packing for x in operands}
-        inside: dict[Value, int | None] = {}  # the inputs of the composed functions that are looked into
+        rows = self.steps * self.batch
 
         @cache
-        def rows_axis(value: Value) -> int | None:
-            node = value.node
-            if value in inside:
-                return inside[value]
-            if value in sources or node is None:
+        def track_of(value: Value) -> Track | None:
+            if value in sources or (node := value.node) is None:
                 packing = sources.get(value)
                 if packing is not None and packing.lengths.value is not self.lengths.value:
                     raise _mixing()
-                return None if packing is None else 0
-            axes = [rows_axis(operand) for operand in node.inputs]
-            if all(axis is None for axis in axes):
-                return None
-            if isinstance(node.op, Composite) and node.op.name == "in_double":
-                inside.update(zip(node.op.body.inputs, axes))
-                return rows_axis(node.op.body.outputs[0])
-            if isinstance(node.op, Composite) and node.op.name in ("softmax", "log_softmax", "layer_norm"):
-                attributes = dict(node.op.attributes)
-                if axes[0] not in attributes.get("axes", [attributes.get("axis")]):
-                    return axes[0]
-            for axis, entry in enumerate(() if node.op.graphs else node.op.axis_map(*node.input_types)):
-                if entry is not None and all(a is None or a == b for a, b in zip(axes, entry)):
-                    return axis
-            raise _mixing()
+                return None if packing is None else Track(0)
+            tracks = [track_of(operand) for operand in node.inputs]
+            try:
+                return follow(node, tracks, rows)[node.outputs.index(value)] if any(tracks) else None
+            except MixedError:
+                raise _mixing() from None
 
         for y in results:
-            axis = rows_axis(y.read().value)
-            if axis not in (0, None):
+            track, has_rows = track_of(y.read().value), y.form.shape[:1] == (rows,)
+            if track is not None and not (track.axis == 0 and has_rows):
                 raise _mixing()
-            y.packing = self if y.form.shape[:1] == (self.steps * self.batch,) else None
+            y.packing = self if has_rows else None
 
 
 def _mixing() -> Exception:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from rnnc import _ops as ops
+from rnnc._analysis.independence import independent_rows
 from rnnc._backends.cpu.loops.ir import is_equal
 from rnnc._backends.cpu.scheduling.context import CpuScheduler, Outermost
 from rnnc._backends.cpu.scheduling.contractions import weight_bytes
@@ -14,7 +15,6 @@ from rnnc._backends.cpu.scheduling.sweeps import find_sweep, swept_steps
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Expr
 from rnnc._ir.graph import Graph, Node
-from rnnc._passes.rows import independent_rows
 from rnnc._schedule import steps
 from rnnc._schedule.formulas import Formula, Literal, Read
 from rnnc._schedule.fusion import Block

@@ -1,4 +1,8 @@
-"""Following one axis, time or the batch, through ops that treat each of its positions alone."""
+"""Which positions of an axis never meet: the rows of a batch, the heads of a layer, or steps in time.
+
+The axis is followed from op to op by their axis maps. Where it comes through, any part of it can be computed
+without the rest: by another thread, in another chunk of a stream, or beside padding.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
@@ -62,6 +66,28 @@ def follow_rows(graph: Graph, tracks: Sequence[Track | None], size: Dim) -> dict
             except MixedError:
                 continue
     return found
+
+
+def independent_rows(op: Scan) -> Expr | None:
+    """The symbol that counts the rows, if the scan can run with any share of them in its place."""
+    results = op.body.output_types
+    for size in results[0].shape if results and not op.early_exit else ():
+        if isinstance(size, Expr) and dims.as_symbol(size) and not _shares_symbol(size, op.length):
+            everywhere = all(size in type.shape for type in results)
+            if everywhere and all(_is_divisible(graph, size) for graph in op.graphs):
+                return size
+    return None
+
+
+def _is_divisible(graph: Graph, rows: Expr) -> bool:
+    """Whether rows never meet, and always have an axis to themselves, so that a share of them is a slice."""
+    if any(node.op.graphs or node.op.has_effect for node in graph.nodes):
+        return False  # which bad value a check reports must not depend on timing
+    found = follow_rows(graph, [track_by_shape(x.shape, rows) for x in graph.input_types], rows)
+    return all(
+        value in found and [x for x in value.type.shape if _shares_symbol(x, rows)] in ([], [rows])
+        for value in (*graph.inputs, *(y for node in graph.nodes for y in node.outputs))
+    )
 
 
 def track_by_shape(shape: Shape, size: Dim) -> Track | None:
