@@ -274,6 +274,14 @@ def test_a_last_step_that_does_not_exist_yet_is_nan():
     assert np.isfinite(stream(signal(time=1))).all()
 
 
+def test_an_integer_from_a_step_that_does_not_exist_yet_is_the_least_one():
+    engine, x = StreamsOf(lambda x: indexing.argmax(conv1(x, 4)[:, :, -1], 1)), signal(time=9)
+    stream, least = engine.stream(3), np.iinfo(np.int64).min
+    assert (stream(x[:, :, :3]) == least).all()
+    assert_close(stream(x[:, :, 3:4]), whole(engine, x[:, :, :4]))
+    assert_close(stream(x[:, :, 4:]), whole(engine, x))
+
+
 @pytest.mark.parametrize("name", ["table of positions", "embedded positions"])
 def test_a_stream_ends_with_its_table_of_positions(name):
     stream = StreamsOf(STEADY[name]).stream(3)

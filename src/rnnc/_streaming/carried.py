@@ -68,7 +68,8 @@ def _along(program: Program, time: Expr, batch_axis: AxisChoice) -> Streamed:
         step = Step(time, batch.size, timed, phase)
         _check_guards(step)
         arguments = [_argument(step, port, Tensor(value)) for port, value in zip(program.inputs, inputs)]
-        results = [_result(step, item) for item in walk(step, old, arguments, batch.inputs)]
+        items = walk(step, old, arguments, batch.inputs)
+        results = [_result(step, port, item) for port, item in zip(program.outputs, items)]
         outputs = [builder.adopt(y.value) for y in (*results, *(state.following for state in step.states))]
         graph = builder.finish([*inputs, *(state.stored.value for state in step.states)], outputs)
         rows = tuple(state.rows for state in step.states)
@@ -126,9 +127,14 @@ def _argument(step: Step, port: Port, x: Tensor) -> Item:
     return Flow(Track(axes[0]), length, step.count(length), None, None, x)
 
 
-def _result(step: Step, item: Item) -> Tensor:
+def _result(step: Step, port: Port, item: Item) -> Tensor:
     if isinstance(item, SoFar):
-        return item.tensor
+        least = int(step.values(ELAPSED).min())
+        if item.tensor.dtype != t.INT or least == 1:
+            return item.tensor
+        # An integer has no NaN to show that the stream is still too short, and an argmax of NaNs gives 0.
+        no_answer = int(np.iinfo(port.dtype).min) or -1  # -1 wraps to the largest unsigned number
+        return t.where(step.position(ELAPSED, after=True) >= least, item.tensor, no_answer)
     if not isinstance(item, Flow | Pattern):
         return item
     flow = as_flow(step, item)
