@@ -4,14 +4,13 @@ The axis is followed from op to op by their axis maps. Where it comes through, a
 without the rest: by another thread, in another chunk of a stream, or beside padding.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypeAlias
 
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Expr, Shape
 from rnnc._ir.graph import Graph, Node, Op, Value
-from rnnc._ir.types import TensorType
 from rnnc._ops import Broadcast, Composite, Cond, Measure, Reshape, Scan
 
 
@@ -103,7 +102,7 @@ def mentions(op: Op, size: Dim) -> bool:
 def resized(op: Op, old: Dim, new: Dim) -> Op:
     """`op` for `new` positions of the followed axis in place of `old`."""
 
-    def change(dim: Expr) -> Dim:
+    def change(dim: Dim) -> Dim:
         if not _shares_symbol(dim, old):
             return dim
         factor = dims.exact_quotient(dim, old)
@@ -111,20 +110,13 @@ def resized(op: Op, old: Dim, new: Dim) -> Op:
             raise MixedError
         return factor * new
 
-    return _map_expressions(op, change) if old != new and mentions(op, old) else op
+    def change_op(op: Op) -> Op:
+        return op.map_sizes(change, change_body)
 
+    def change_body(body: Graph) -> Graph:
+        return body.map_ops(change_op, [x.with_shape(tuple(map(change, x.shape))) for x in body.input_types])
 
-def _map_expressions(item: Any, change: Callable[[Expr], Dim]) -> Any:
-    if isinstance(item, Expr):
-        return change(item)
-    if isinstance(item, Graph):
-        types = [TensorType(x.dtype, _map_expressions(x.shape, change)) for x in item.input_types]
-        return item.map_ops(lambda op: _map_expressions(op, change), types)
-    if isinstance(item, Op):
-        return replace(
-            item, **{f.name: _map_expressions(getattr(item, f.name), change) for f in fields(item)}
-        )
-    return tuple(_map_expressions(part, change) for part in item) if isinstance(item, tuple) else item
+    return change_op(op) if old != new and mentions(op, old) else op
 
 
 def _expressions(item: Any) -> Iterator[Expr]:

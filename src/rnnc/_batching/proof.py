@@ -13,7 +13,7 @@ from rnnc._ir.dims import Dim, Expr, Symbol
 from rnnc._ir.graph import Value
 from rnnc._ir.program import Program
 from rnnc._ir.types import BOOL, DType
-from rnnc._ops import Broadcast, Constant, Elementwise, Reshape
+from rnnc._ops import Constant, Elementwise, origin
 
 _MOST_TRIES = 12
 _LARGEST_MINIMUM = 4096
@@ -95,7 +95,6 @@ def _fills(program: Program, dtype: DType) -> list[float]:
 
 
 def _number(value: Value) -> float | None:
-    while value.node is not None and isinstance(value.node.op, Broadcast | Reshape):
-        value = value.node.inputs[0]
-    op = value.node and value.node.op
+    node = origin(value).node
+    op = node and node.op
     return elementwise.constant(op.array.item()) if isinstance(op, Constant) and op.array.size == 1 else None

@@ -35,6 +35,7 @@ class Call:
 
 Atom: TypeAlias = Symbol | Call
 Monomial: TypeAlias = tuple[Atom, ...]
+Interval: TypeAlias = tuple[float, float]  # both ends included; each is an integer, or infinite
 
 
 class Expr:
@@ -270,29 +271,33 @@ def lower_bound(dim: Dim, depth: int = 6) -> float:
     return best
 
 
-@lru_cache(maxsize=1 << 14)
-def _interval(dim: Dim) -> tuple[float, float]:
+def interval(dim: Dim, of_atom: Callable[[Atom], Interval]) -> Interval:
+    """Interval arithmetic: the least and the most that `dim` can be, given those of its atoms."""
     low: float = 0
     high: float = 0
     for monomial, factor in terms(dim):
         ends: list[float] = [factor]
         for atom in monomial:
-            ends = [a * b if a and b else 0 for a in (min(ends), max(ends)) for b in _atom_interval(atom)]
+            ends = [a * b if a and b else 0 for a in (min(ends), max(ends)) for b in of_atom(atom)]
         low, high = low + min(ends), high + max(ends)
     return low, high
 
 
-def _atom_interval(atom: Atom) -> tuple[float, float]:
-    if isinstance(atom, Symbol):
-        return atom.low, math.inf
-    (a, b), (c, d) = _interval(atom.left), _interval(atom.right)
-    if atom.function == "min":
+def call_interval(call: Call, of_operand: Callable[[Dim], Interval]) -> Interval:
+    (a, b), (c, d) = of_operand(call.left), of_operand(call.right)
+    if call.function == "min":
         return min(a, c), min(b, d)
-    if atom.function == "max":
+    if call.function == "max":
         return max(a, c), max(b, d)
     if c == d and c > 0:
-        return (a // c if math.isfinite(a) else a), (b // c if math.isfinite(b) else b)
-    return (0, b) if a >= 0 and c >= 0 else (-math.inf, math.inf)
+        return (a if a == -math.inf else a // c), (b if b == math.inf else b // c)
+    return (0, b) if a >= 0 and c >= 0 else (-max(-a, b), max(-a, b))  # no quotient is further from 0
+
+
+@lru_cache(maxsize=1 << 14)
+def _interval(dim: Dim) -> Interval:
+    """At every value of the symbols."""
+    return interval(dim, lambda x: call_interval(x, _interval) if isinstance(x, Call) else (x.low, math.inf))
 
 
 def _degree_order(term: tuple[Monomial, int]) -> tuple[int, list[str]]:

@@ -2,13 +2,10 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TypeAlias
 
 from rnnc._ir import dims, limits
-from rnnc._ir.dims import Atom, Dim, Expr, Shape, Symbol
+from rnnc._ir.dims import Atom, Dim, Expr, Interval, Shape, Symbol
 from rnnc._ir.graph import Graph, Guard
-
-Range: TypeAlias = tuple[int, int]  # both ends included
 
 _OVERFLOW = 1 << 63
 _HEADROOM = 4  # sizes up to so many times a call's are cleared with it, so most calls check nothing
@@ -47,8 +44,8 @@ class Extents:
             return None
         return self._overflow({name: (value, value) for name, value in sizes.items()})
 
-    def _overflow(self, given: dict[str, Range]) -> str | None:
-        ranges = _Ranges(given)
+    def _overflow(self, given: dict[str, Interval]) -> str | None:
+        ranges = _Intervals(given)
         for symbol, limit in self._measured:
             given[str(symbol)] = (0, max(ranges.largest(limit), 0))
         for size, layer in self._sizes.items():
@@ -70,45 +67,30 @@ def expressions(items: Iterable[object]) -> Iterator[Expr]:
             yield from expressions(item)
 
 
-class _Ranges:
-    def __init__(self, symbols: Mapping[str, Range]) -> None:
+class _Intervals:
+    def __init__(self, symbols: Mapping[str, Interval]) -> None:
         self._symbols = symbols
-        self._known: dict[Expr, Range] = {}
+        self._known: dict[Dim, Interval] = {}
 
-    def largest(self, dim: Dim) -> int:
+    def largest(self, dim: Dim) -> float:
         """`_OVERFLOW` for a size whose terms might overflow, in whatever order they are summed."""
         try:
             return self._of(dim)[1]
         except OverflowError:
             return _OVERFLOW
 
-    def _of(self, dim: Dim) -> Range:
-        if isinstance(dim, int):
-            if not -_OVERFLOW <= dim < _OVERFLOW:
-                raise OverflowError
-            return dim, dim
+    def _of(self, dim: Dim) -> Interval:
         if dim not in self._known:
-            low = high = magnitude = 0
-            for monomial, factor in dims.terms(dim):
-                ends, largest = [factor], abs(factor)
-                for atom in map(self._atom, monomial):
-                    ends = [a * b for a in (min(ends), max(ends)) for b in atom]
-                    largest *= max(*map(abs, atom), 1)
-                low, high, magnitude = low + min(ends), high + max(ends), magnitude + largest
-            if magnitude > limits.MAGNITUDE:
+            magnitude = sum(
+                math.prod((max(*map(abs, self._atom(atom)), 1) for atom in monomial), start=abs(factor))
+                for monomial, factor in dims.terms(dim)
+            )
+            if magnitude > limits.MAGNITUDE if isinstance(dim, Expr) else not -_OVERFLOW <= dim < _OVERFLOW:
                 raise OverflowError
-            self._known[dim] = low, high
+            self._known[dim] = dims.interval(dim, self._atom)
         return self._known[dim]
 
-    def _atom(self, atom: Atom) -> Range:
+    def _atom(self, atom: Atom) -> Interval:
         if isinstance(atom, Symbol):
             return self._symbols.get(atom.name, (atom.low, atom.low))
-        (a, b), (c, d) = self._of(atom.left), self._of(atom.right)
-        if atom.function == "min":
-            return min(a, c), min(b, d)
-        if atom.function == "max":
-            return max(a, c), max(b, d)
-        if c <= 0 <= d:
-            return -max(-a, b), max(-a, b)
-        quotients = a // c, a // d, b // c, b // d
-        return min(quotients), max(quotients)
+        return dims.call_interval(atom, self._of)

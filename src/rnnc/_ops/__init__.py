@@ -5,7 +5,7 @@ from rnnc._ops.elementwise import FUNCTIONS, Elementwise
 from rnnc._ops.indexing import Scatter, Take
 from rnnc._ops.reductions import Contract, Reduce
 from rnnc._ops.sources import Constant, Iota, Size
-from rnnc._ops.structure import Broadcast, Concat, Pad, Reshape, Slice, Transpose, Window
+from rnnc._ops.structure import Broadcast, Concat, Pad, Reshape, Slice, Transpose, Window, origin
 
 PRIMITIVES = (
     Broadcast, Check, Composite, Concat, Cond, Constant, Contract, Elementwise, Iota, Measure, Pad,
@@ -15,5 +15,5 @@ PRIMITIVES = (
 __all__ = [
     "FUNCTIONS", "PRIMITIVES", "Broadcast", "Check", "Composite", "Concat", "Cond", "Constant", "Contract",
     "Elementwise", "Iota", "Measure", "Pad", "Reduce", "Reshape", "Scan", "Scatter", "Size", "Slice", "Take",
-    "Transpose", "Window",
+    "Transpose", "Window", "origin",
 ]  # fmt: skip

@@ -7,7 +7,7 @@ import numpy as np
 
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Shape
-from rnnc._ir.graph import AxisMap, Evaluator, Guard, Op
+from rnnc._ir.graph import AxisMap, Evaluator, Guard, Op, Value
 from rnnc._ir.types import Array, TensorType
 from rnnc._ops.rules import expect, not_negative, replaced
 
@@ -188,3 +188,10 @@ class Pad(Op):
 
     def axis_map(self, *operands: TensorType) -> AxisMap:
         return tuple((a,) if pair == (0, 0) else None for a, pair in enumerate(zip(self.before, self.after)))
+
+
+def origin(value: Value, through: tuple[type[Op], ...] = (Broadcast, Reshape)) -> Value:
+    """What `value` was before ops of these kinds moved its elements."""
+    while value.node is not None and isinstance(value.node.op, through):
+        value = value.node.inputs[0]
+    return value

@@ -58,21 +58,15 @@ def _mask_of(node: Node) -> tuple[Expr, int] | None:
         zeros = spread_constant(Tensor(otherwise))
         if not (otherwise is carries[index] if index < op.carries else zeros is not None and not zeros.any()):
             return None
-        if (item := _origin(condition)) not in items:
+        if (item := ops.origin(condition)) not in items:
             return None
-        masks.add(_origin(op.prologue.outputs[items.index(item)]))
+        masks.add(ops.origin(op.prologue.outputs[items.index(item)]))
     mask = masks.pop()
     is_sequence = mask in op.prologue.inputs[op.constants :] and not masks
     if not is_sequence or not dims.at_least(weights, _LEAST_WEIGHTS):
         return None
     operand = op.prologue.inputs.index(mask) + op.carries
     return (rows, operand) if node.inputs[operand].type == TensorType(BOOL, (op.length, rows)) else None
-
-
-def _origin(value: Value) -> Value:
-    while value.node is not None and isinstance(value.node.op, ops.Broadcast | ops.Reshape):
-        value = value.node.inputs[0]
-    return value
 
 
 def _sorted_rows(mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:

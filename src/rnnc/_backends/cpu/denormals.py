@@ -92,19 +92,13 @@ def _sums_a_softmax(node: Node) -> bool:
         if maker is None or maker.op != expected:
             return False
         node = maker
-    peak = _origin(node.inputs[1]).node
+    peak = ops.origin(node.inputs[1], _VIEWS).node
     return peak is not None and isinstance(peak.op, ops.Reduce) and peak.op.function == "max"
-
-
-def _origin(value: Value) -> Value:
-    while value.node is not None and isinstance(value.node.op, _VIEWS):
-        value = value.node.inputs[0]
-    return value
 
 
 def _constant(value: Value) -> Array:
     """The numbers that it is made of, or none if it is no constant."""
-    node = _origin(value).node
+    node = ops.origin(value, _VIEWS).node
     return stored_elements(node.op.array) if node and isinstance(node.op, ops.Constant) else np.zeros(0)
 
 

@@ -116,13 +116,8 @@ def _spelt(graph: Graph) -> Hashable:
 
 
 def _is_weight(value: Value) -> bool:
-    while value.node is not None and isinstance(value.node.op, ops.Broadcast):
-        value = value.node.inputs[0]
-    return (
-        value.node is not None
-        and isinstance(value.node.op, ops.Constant)
-        and value.node.op.array.size > _SMALL
-    )
+    node = ops.origin(value, (ops.Broadcast,)).node
+    return node is not None and isinstance(node.op, ops.Constant) and node.op.array.size > _SMALL
 
 
 def _runs(labels: np.ndarray) -> Iterator[tuple[int, int, int]]:

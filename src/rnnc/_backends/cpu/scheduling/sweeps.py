@@ -75,9 +75,7 @@ def find_sweep(op: ops.Scan, machine: Machine) -> Sweep | None:
     if len(products) != 1 or op.early_exit or products[0].outputs[0].type.dtype != FLOAT:
         return None
     (node,), carries = products, op.groups(op.body.inputs)[1]
-    state, matrix = node.inputs
-    while state.node is not None and isinstance(state.node.op, ops.Reshape):
-        state = state.node.inputs[0]
+    state, matrix = ops.origin(node.inputs[0], (ops.Reshape,)), node.inputs[1]
     assert isinstance(node.op, ops.Contract)
     weights = matrix.node and matrix.node.op
     if state not in carries or not isinstance(weights, ops.Constant) or node.op.precision == "int8":
