@@ -106,7 +106,7 @@ class _Evaluator:
         return results
 
     def _require_defined(self, node: Node, operands: list[Array]) -> None:
-        """The program lacks the guards that hold whenever no axis is empty, so the op is asked again."""
+        """Checks the op's own guards. The program omits those that can only fail on an empty axis."""
         op = node.op
         if not op.graphs and not isinstance(op, Measure):
             types = [value.type.with_shape(x.shape) for value, x in zip(node.inputs, operands)]

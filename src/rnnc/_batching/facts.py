@@ -27,7 +27,7 @@ class AbstractValue:
 
     value: Dim | float | None = None  # booleans are 0 and 1
     is_same: bool = False  # as in the lone run
-    may_be_nan: bool = False  # it rests on `0 * padding`, so it is as claimed or else NaN
+    may_be_nan: bool = False  # it rests on `0 * padding`, which is NaN if the padding is not finite
     carry: int | None = None  # it is this carry of the scan in hand, untouched
     zero: Expr | None = None  # it is true only where this is 0
 

@@ -12,7 +12,7 @@ def plain(shape: Shape) -> tuple[Parts, ...]:
 
 
 def has_head(runs: Runs, layout: Sequence[Parts]) -> bool:
-    """Whether the lone run's tensor can be one block of such a tensor."""
+    """Whether one row's own result can lie as a single block in a batch's tensor of this layout."""
     sizes = [size for parts in layout for size in parts]
     timed = [size for size in sizes if runs.has_time(size)]
     return sum(map(runs.has_batch, sizes)) <= 1 and all(
@@ -21,12 +21,12 @@ def has_head(runs: Runs, layout: Sequence[Parts]) -> bool:
 
 
 def is_stretched(runs: Runs, parts: Parts) -> bool:
-    """A size such as `time * batch` that is in one piece comes from a broadcast, so any reading is right."""
+    """Whether a size such as `time * batch` comes from a broadcast, so that its factors have no set order."""
     return any(size != runs.batch and runs.has_batch(size) for size in parts)
 
 
 def united(runs: Runs, options: Sequence[Parts]) -> Parts | None:
-    """The one reading of an axis that operands share; None if they differ."""
+    """The order of merged sizes on which all operands agree for an axis; None if they differ."""
     readings = {parts for parts in options if not is_stretched(runs, parts)} or {options[0]}
     return readings.pop() if len(readings) == 1 else None
 

@@ -25,7 +25,7 @@ class Use:
     shape: Shape
     operands: Sequence[Fact]
     in_loop: bool  # other rows may be in their padding by now
-    in_padding: bool  # this row is
+    in_padding: bool  # this row is in its padding
 
     def sources(self, axis: int) -> list[tuple[Fact, int]]:
         """The operands' axes that an axis of the result runs along."""
@@ -35,7 +35,7 @@ class Use:
     def fact(
         self, head: AbstractValue, tail: Callable[[int, list[AbstractValue]], AbstractValue] | None = None
     ) -> Fact | None:
-        """The result. `tail` is given each time axis, and the tails of the operands that run along it."""
+        """The result's fact. `tail` works out the padding along each time axis from that of the operands."""
         layout, tails = [], {}
         for axis, size in enumerate(self.shape):
             sources = self.sources(axis)
@@ -66,7 +66,7 @@ class Use:
         )
 
     def is_simple(self, parts: Parts) -> bool:
-        """Whether the head of such an axis is its start."""
+        """Whether a row's own elements come first along an axis that was merged from `parts`."""
         return self.runs.is_fixed(*parts) or self.runs.is_time(parts)
 
 

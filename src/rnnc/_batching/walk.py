@@ -13,7 +13,7 @@ from rnnc._ops import Check, Composite, Cond, Constant, Measure, Scan
 
 
 class UnprovedError(Exception):
-    """A check might pass in the batch that fails alone."""
+    """A `Check` that would fail for one row alone might pass when that row is in a batch."""
 
 
 class Walk:

@@ -15,7 +15,7 @@ _DENSE = 0x101  # NumPy's flags for C-contiguous and aligned
 
 
 class ArrayKind(ABC):
-    """Lists go through whole, so that a call of a small model pays for few Python calls."""
+    """How to make and move one device's arrays. Methods take lists, to keep a small model's call cheap."""
 
     @abstractmethod
     def borrow(self, value: Any, dtype: np.dtype[Any] | None) -> DeviceArray | None:

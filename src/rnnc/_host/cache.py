@@ -56,7 +56,7 @@ def write(key: str, data: bytes) -> None:
                 file.write(_checksum(name, data) + data)
             os.replace(partial, folder / name)
         except BaseException:
-            with suppress(OSError):  # which would otherwise take the place of a Ctrl-C
+            with suppress(OSError):  # an error here must not hide a Ctrl-C
                 os.unlink(partial)
             raise
         _evict(folder)

@@ -24,7 +24,7 @@ _held: dict[int, list[Any]] = {}  # those of `_locks` that each forking thread t
 
 
 def hold_across_forks(lock: Any) -> None:
-    """For a lock that a child would otherwise inherit from another thread, with nobody to release it."""
+    """Takes the lock during each fork, so that a child never inherits it locked by a thread that is gone."""
     _locks.append(lock)
 
 
@@ -71,7 +71,7 @@ def _enter_child() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    # The hooks of these take locks that a compilation needs. The latest hook runs first, so ours is last.
+    # These modules' fork hooks take locks that a compilation needs. Registering later makes ours run first.
     for _name in ("logging", "concurrent.futures.thread"):
         importlib.import_module(_name)
     os.register_at_fork(

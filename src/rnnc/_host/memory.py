@@ -24,7 +24,7 @@ _CGROUP_1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 
 
 class _Ledger:
-    """Calls in flight have not yet touched all their pages, so the system still counts those as free."""
+    """The bytes promised to running calls, which the system counts as free until they are touched."""
 
     def __init__(self) -> None:
         self.promised: dict[object, int] = {}

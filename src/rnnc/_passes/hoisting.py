@@ -93,7 +93,7 @@ def _with_prologue(op: ops.Scan, chunk: dims.Expr, operands: Sequence[Tensor]) -
     outer, _, sequences = op.groups([x.type for x in operands])
     types = [*outer, *(x.with_shape((chunk, *x.shape[1:])) for x in sequences)]
     step = Graph((*constants, *carries, *handed), tuple(rest), body.outputs).pruned()
-    step = step.map_ops(lambda same: same)  # its new inputs must forget the nodes that made them
+    step = step.map_ops(lambda same: same)  # a copy, whose inputs no longer point at outer nodes
     return replace(op, body=step, prologue=closed_graph(prologue, types), chunk=chunk)
 
 
@@ -105,7 +105,7 @@ def can_batch(node: Node, fixed: set[Value]) -> bool:
         return node.inputs[1] in fixed
     if isinstance(node.op, ops.Take):
         return node.inputs[0] in fixed and node.op.axis == 0
-    # Work on a step stretched against a whole sequence, as in attention, would only fill the cache.
+    # Hoisting an op between one step and a whole sequence, as in attention, would overflow the cache.
     grows = isinstance(node.op, ops.Elementwise) and any(
         v in fixed and not _is_weight(v) for v in node.inputs
     )

@@ -44,7 +44,7 @@ def skip_finished_rows(graph: Graph) -> Graph:
 
 
 def _mask_of(node: Node) -> tuple[Expr, int] | None:
-    """The rows, and the operand [steps, rows] where whose falsehood a row keeps its carries and gives 0."""
+    """The rows, and which operand is the mask. Where it is false, carries stay and stacks get 0."""
     op = node.op
     if not isinstance(op, ops.Scan) or op.prologue is None or (rows := independent_rows(op)) is None:
         return None

@@ -17,7 +17,7 @@ _BOUNDED = ("tanh", "sigmoid", "erf", "sin", "cos", "atan")
 
 
 class _Kind(IntEnum):
-    """Where two meet, the result is of the greater kind."""
+    """How wide a range a value may span. An op on two kinds gives the greater."""
 
     TAME = 0
     PROJECTED = 1  # a product of raw values, as yet only moved about
@@ -82,7 +82,7 @@ def _elementwise_result(function: str, operands: list[_Kind]) -> _Kind:
 
 
 def _scan_results(op: ops.Scan, operands: list[_Kind], found: set[Node]) -> list[_Kind]:
-    """A carry is what the body makes it. Its first value is state, even if the caller passes it."""
+    """A carry has the kind that the body gives it. Its first value counts as tame, even as an input."""
     constants, _, sequences = op.groups(operands)
     carries = [_Kind.TAME] * op.carries
     while True:

@@ -50,7 +50,7 @@ class Rewriter:
         return [new[value] for value in graph.outputs]
 
     def is_sole_use(self, x: Tensor) -> bool:
-        """Whether whatever made `x` can be changed with nothing else needing it as it was."""
+        """Whether `x` has only one user, so that the node which made it may be changed."""
         return self._uses[x.value] <= 1
 
     def emit(self, op: Op, operands: Sequence[Tensor]) -> list[Tensor]:

@@ -12,7 +12,7 @@ from rnnc._trace import Tensor
 
 
 def with_verdicts(graph: Graph, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[tuple[Node, Tensor]]]:
-    """The outputs; and for each check, or loop or branch that holds some, whether all that ran passed."""
+    """The outputs, and a boolean for each node that is or holds a check, which is true if it passed."""
     verdicts = []
 
     def note(rewriter: Rewriter, node: Node, operands: list[Tensor]) -> list[Tensor] | None:

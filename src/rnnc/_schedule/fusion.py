@@ -18,7 +18,7 @@ class Block:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self._last_writer: dict[Buffer, int] = {}
-        self._fence = 0  # steps before it cannot see the newest symbol
+        self._fence = 0  # steps before this index precede a `Measure`, so nothing may join them
 
     def append(self, step: Step) -> None:
         self._last_writer.update(dict.fromkeys(steps.writes(step), len(self.steps)))
@@ -27,7 +27,7 @@ class Block:
             self._fence = len(self.steps)
 
     def store(self, target: View, formula: Formula, source: str) -> None:
-        """Adds `target = formula`: to the last kernel that it depends on, or beside a like one, if it can."""
+        """Adds `target = formula`. If it can, it joins the last kernel that it reads, or the very last."""
         if 0 in target.shape:
             return
         writers = (self._last_writer.get(buffer, -1) for buffer in steps.buffers(views_of(formula)))

@@ -12,7 +12,7 @@ from rnnc._schedule.views import Buffer, View
 def update_in_place(
     body: list[Step], pairs: Iterable[tuple[View, View]], shared: dict[Buffer, View]
 ) -> list[Step]:
-    """Makes each (old, new) one memory in `shared`, or else gives a copy to run after `body`."""
+    """Lets each new value share its old one's memory. If that is unsafe, gives a copy to follow `body`."""
     copies: list[Step] = []
     for old, new in pairs:
         if old.strides == new.strides and _can_overwrite(body, old, new):

@@ -25,7 +25,7 @@ def piece(node: Node, whole: View, operand: int) -> View:
 
 
 def _staggered(type: TensorType, order: list[int], for_windows: bool) -> View:
-    """Fresh memory. Windows over rows of a round size would crowd into a few sets of the cache."""
+    """Fresh memory with padded rows, since rows of a round size would share a few sets of the cache."""
     axis, shape = order[-1], type.shape
     if for_windows and isinstance(shape[axis], int) and shape[axis] % _ROUND_ROW == 0:
         return View.fresh(type.dtype, replaced(shape, axis, shape[axis] + 16), order).narrow(
@@ -43,7 +43,7 @@ class Placement:
         )
 
     def place(self, value: Value, order: list[int], strict: bool = False) -> View:
-        """Memory for `value`, best with its axes in `order`. `strict` insists on the innermost."""
+        """Memory for `value`, with its axes in `order` if possible. `strict` requires the innermost."""
         home = self._home(value, View.dense(None, value.type.shape, order))
         if home is None or (strict and home.strides[order[-1]] != 1 and home.shape[order[-1]] != 1):
             return View.fresh(value.type.dtype, value.type.shape, order)

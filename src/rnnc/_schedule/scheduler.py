@@ -115,7 +115,7 @@ class Scheduler(Generic[C]):
 
 
 def _is_cheaper_repeated(formula: Formula) -> bool:
-    """As is x - max(x): one instruction, which could not join the kernel that makes either operand."""
+    """Whether computing it twice beats storing it. x - max(x) is one instruction, but would need a kernel."""
     if not isinstance(formula, Apply) or formulas.cost(formula) > 1:
         return False
     views = [operand.view for operand in formula.operands if isinstance(operand, Read)]
@@ -134,7 +134,7 @@ def natural_order(formula: Formula, rank: int) -> list[int]:
     if not views or any(isinstance(part, Gather) for part in formulas.parts(formula)):
         return list(range(rank))
     largest = max(views, key=weight)
-    # A number for each row, spread over its features, tells nothing; and there may be just one row.
+    # A per-row value broadcast over the features has no order to keep, and there may be just one row.
     is_spread = rank > 1 and largest.strides[-1] == 0 and dims.at_least(largest.shape[-1], _WIDE_ROW)
     return list(range(rank)) if is_spread else largest.order()
 

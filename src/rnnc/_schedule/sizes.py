@@ -28,7 +28,7 @@ def nominal(dim: Dim) -> int:
 
 
 class SizeNames:
-    """Only what follows from the `given` symbols is named, since the names are defined on entry."""
+    """Gives short names to sizes. Names are defined on entry, so they may use only the `given` symbols."""
 
     def __init__(self, given: Collection[Symbol]) -> None:
         self._given = frozenset(given)

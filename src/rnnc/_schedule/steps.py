@@ -113,7 +113,7 @@ class Repeat:
     rows: Rows | None = None  # set on a scan whose rows are independent
     serial: bool = False  # whether its kernels are too small ever to be shared among threads
     source: str = ""
-    # Stands for it in estimates, if it picks between ways to do the work.
+    # If the body chooses between ways to do the same work, costs are estimated from these steps.
     costs_like: list[Step] | None = None
 
 

@@ -24,14 +24,14 @@ def needs_future(lookahead: Lookahead) -> UnsupportedError:
 
 
 def complete(step: Step, flow: Flow) -> Flow:
-    """Exactly the frames that a run over the input so far has."""
+    """The flow, cut to the frames that the model would give if the input ended here. Refuses a lookahead."""
     if flow.lookahead is not None:
         raise needs_future(flow.lookahead)
     return step.in_step(flow)
 
 
 def align(step: Step, flows: Sequence[Flow]) -> list[Flow]:
-    """Delays flows of one length until they are equally far on, and gives all the longest lookahead."""
+    """Delays the faster flows until all have the same frames ready. Each gets the longest lookahead."""
     ready = counts.least(*(flow.ready for flow in flows))
     ahead = [flow.lookahead for flow in flows if flow.lookahead is not None]
     lookahead = Lookahead(counts.least(*(a.settled for a in ahead)), ahead[0].source) if ahead else None
@@ -39,7 +39,7 @@ def align(step: Step, flows: Sequence[Flow]) -> list[Flow]:
 
 
 def extend(step: Step, flow: Flow, first: Sequence[Tensor], length: Dim) -> Flow:
-    """`first`, then the flow, then up to `length` frames that an endless input never gets to."""
+    """Puts `first` before the flow, and pads it to `length`. A stream never reaches that end padding."""
     axis = step.plain_axis(flow)
     added = sum(x.shape[axis] for x in first)
     if not isinstance(added, int):
@@ -73,7 +73,7 @@ def slide(
     stride: int,
     offset: int = 0,
 ) -> Flow:
-    """`function` gives one frame for each window of `span` frames; `stride` apart from `offset`."""
+    """Streams `function`, which gives a frame per window of `span` frames, `stride` apart from `offset`."""
     if not isinstance(span, int):
         raise refusal(f"its window covers {span} frames, and that number is not fixed")
 
@@ -86,7 +86,7 @@ def slide(
 
 
 def cut(step: Step, flow: Flow, op: Slice, rows: Track | None) -> Flow | SoFar | Tensor:
-    """A run of frames from a fixed place on, the first few, or the last few."""
+    """Streams a slice along time: all frames from a fixed place on, or the first few, or the last few."""
     axis = step.plain_axis(flow)
     count = step.constant(op.count)
     if op.step < 0 and count != 1:
@@ -196,7 +196,7 @@ def _start_of(step: Step, op: Slice) -> int | None:
 
 
 def _first_frames(step: Step, flow: Flow, op: Slice, rows: Track | None) -> Tensor:
-    """Frames that every first chunk has are kept from it, and so are the same at every step."""
+    """Frames such as x[0], which the first chunk must hold. They are kept as state for all later steps."""
     last = op.start + (op.count - 1) * op.step
     if not dims.at_least(counts.at(flow.ready, 1), last + 1):
         raise refusal(f"it reads frame {last} by its position, and the first chunk may not have that frame")

@@ -108,7 +108,7 @@ def _check_guards(step: Step) -> None:
 
 
 def _bounds(graph: Graph, phase: Expr) -> tuple[Guard, ...]:
-    """These hold at every phase. Native code relies on them, so they are checked all the same."""
+    """The guards on the clock's phase. They always hold, but are checked since native code relies on them."""
     guards = (guard for node in graph.walk() for guard in node.op.guards(*node.input_types))
     return tuple(
         {

@@ -25,7 +25,7 @@ _NUMPY: dict[str, Callable[..., Any]] = {"floordiv": np.floor_divide, "min": np.
 
 @dataclass(frozen=True)
 class Clock:
-    """The sizes inside a step depend on the frames so far: for `warm_up` frames, then with `period`."""
+    """With strides, a step's sizes depend on the frames so far. After `warm_up` they repeat with `period`."""
 
     warm_up: int
     period: int
@@ -73,7 +73,7 @@ def compute(dim: Dim, values: Mapping[str, Any], functions: Mapping[str, Callabl
 
 
 def horizon(*counts: Dim) -> Array:
-    """Values of `ELAPSED` from 0. In their second half, each count has its last sign and whole periods."""
+    """Enough values of `ELAPSED`, from 0, that in their second half each count has become periodic."""
     period = math.lcm(*map(_period, counts))
     settled = max(max(trend.since, trend.last_zero) for trend in map(_trend, counts))
     return np.arange(min(2 * (math.ceil(settled) + period) + 2, _LONGEST_HORIZON), dtype=np.int64)
@@ -91,7 +91,7 @@ def greatest(count: Dim, since: int = 0) -> int | None:
 
 
 def least(*counts: Dim) -> Dim:
-    """The minimum, as one of the counts wherever that is enough."""
+    """The minimum. If one count is never above the others, it is that count, which keeps formulas short."""
     result = counts[0]
     for count in counts[1:]:
         if _never_above(count, result):
@@ -113,7 +113,7 @@ def is_steady(count: Dim) -> bool:
 
 
 def clock_of(counts: Iterable[Dim], source: str) -> Clock:
-    """The clock under which differences of these counts repeat."""
+    """The shortest clock by whose phase the growth of each of these counts can be told."""
     counts = list(counts)
     period, warm_up = math.lcm(*map(_period, counts)), 0
     for count in counts:

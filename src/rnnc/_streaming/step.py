@@ -29,7 +29,7 @@ from rnnc._trace.tensor import unstretched
 
 @dataclass(frozen=True)
 class Lookahead:
-    """In a run over a whole sequence, only the first `settled` frames are those of the endless one."""
+    """End padding reaches the last frames, so only the first `settled` stay the same as more input comes."""
 
     settled: Dim  # a count
     source: str
@@ -37,6 +37,8 @@ class Lookahead:
 
 @dataclass(frozen=True)
 class Flow:
+    """A tensor with a time axis, whose frames become known as the input's do."""
+
     track: Track
     length: Dim  # in the whole-sequence graph, so in its time symbol
     ready: Dim  # the count of known frames; it may run ahead of `length` or behind
@@ -106,7 +108,7 @@ class Step:
         self._position: Tensor | None = None
 
     def count(self, length: Dim) -> Dim:
-        """A size of the old graph as a count."""
+        """A size of the whole-sequence graph, as a function of the frames that have entered so far."""
         if not dims.symbols(length) <= self.time.symbols:
             raise refusal(f"it acts along an axis of size {length}, which depends on more than time")
         return dims.substitute(length, {str(self.time): ELAPSED})
@@ -243,7 +245,7 @@ class Step:
         return flow.chunk.shape[flow.track.axis] == self.span(flow.ready, False)
 
     def in_step(self, flow: Flow) -> Flow:
-        """Holding back any frames that a run over the input so far would not have."""
+        """The flow, delayed to give no frame that the model would not give if the input ended here."""
         return self.frames(flow, counts.least(flow.ready, self.frames_in(flow.length)))
 
     def _add(self, name: str, type: TensorType, rows: Track | None) -> State:

@@ -54,7 +54,7 @@ def walk(step: Step, graph: Graph, arguments: Sequence[Item], rows: Sequence[Tra
 
 
 def as_flow(step: Step, item: Flow | Pattern, like: Flow | None = None) -> Flow:
-    """A pattern's frames, as far on as those of `like`, or else as a run over the input so far has them."""
+    """Makes a pattern's frames: as many as `like` has ready, or else as many as the input so far implies."""
     if isinstance(item, Flow):
         return item
     if like is not None and (item.track.inner is None or item.length == like.length):

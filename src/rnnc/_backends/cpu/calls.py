@@ -25,7 +25,7 @@ class CallWriter:
 
     def block(self, code: Code, block: list[Step], threads: Dim) -> None:
         """`threads` is how many each kernel may use."""
-        # Beside a scan, other threads may have gone to sleep, and the data lies in this core's cache.
+        # Next to a scan, sharing needs more work to pay: workers may be asleep, and the data is on this core.
         beside_scan = any(isinstance(step, Repeat) for step in block)
         for step in block:
             beside_scan |= isinstance(step, Fork)

@@ -50,7 +50,7 @@ def assembly(text: str, target: Target) -> str:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C back. Inside llvmlite it could strand the lock, or be lost in a finaliser."""
+    """Delays Ctrl-C. Inside llvmlite it could leave the lock held, or be lost in a finaliser."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield

@@ -40,7 +40,7 @@ def _erf(x: Vector) -> Vector:
 
 
 def _within_one(x: Vector) -> Vector:
-    """In this order, since LLVM turns a product with min(x, 1) into a slower comparison and blend."""
+    """Clamps to [-1, 1]. In the other order, LLVM would emit a slower comparison and blend."""
     return x.at_most(1).at_least(-1)
 
 

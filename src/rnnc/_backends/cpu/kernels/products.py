@@ -25,7 +25,7 @@ _THIN_ROWS = 3
 
 def generate_product(code: KernelCode, kernel: Kernel, machine: Machine, shares: bool) -> None:
     assert isinstance(kernel.total, Product)
-    # An image has rows to spare, and each further kind of tile would repeat its long epilogue.
+    # An image has many rows, so one height of tile will do. Each further one would repeat the epilogue.
     is_image = sum(size != 1 for size in kernel.shape[kernel.total.batch : -1]) >= 3
     one_kind = is_image and sum(cost(formula) for _, formula in kernel.stores) > 2
     machine = machine.holding(kernel.total.right.memory.dtype)

@@ -56,7 +56,7 @@ def _in_slabs(s: CpuScheduler, op: ops.Contract, left: View, columns: Dim) -> Vi
     is_long = nominal(dims.product(left.shape[axis + 1 :])) >= _LONG_DEPTH
     overlaps = len(set(left.strides) - {0}) < sum(
         size != 1 for size in left.shape
-    )  # windows would be unfolded
+    )  # copying overlapping windows would multiply their size
     if not isinstance(rows, int) or left.strides[axis] != 1 or rows < 32 or not is_long or overlaps:
         return left
     if nominal(columns) < 4 * s.context.machine.panel:

@@ -25,7 +25,7 @@ def fork_scans(block: list[Step]) -> list[Step]:
             continue
         scans, pending, waiting = [step], steps.writes(step), []
         for index, later in enumerate(block):
-            # It may define a size, and errors must be reported in order.
+            # Nothing moves past a check or a measure: it may define a size, and errors keep their order.
             if any(isinstance(inner, Inspect) for inner in steps.walk([later])):
                 waiting += block[index:]
                 break

@@ -86,7 +86,7 @@ def find_sweep(op: ops.Scan, machine: Machine) -> Sweep | None:
         return None
     gates = columns // units
     block = max(machine.lanes, _LEAST_UNITS) * math.ceil(2 / gates)
-    if units < _LEAST_BLOCKS * block or not np.isfinite(weights.array).all():  # weights also meet zeros
+    if units < _LEAST_BLOCKS * block or not np.isfinite(weights.array).all():  # 0 * inf would be NaN
         return None
     stored = stored_type(node, machine)
     is_small = nominal(product_cycles(columns, units, columns, machine)) < 2 * CYCLES_PER_THREAD
