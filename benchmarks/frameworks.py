@@ -3,7 +3,6 @@
 Where a model came from should not matter. Every answer is checked against PyTorch's before it is timed.
 """
 
-import argparse
 import os
 import subprocess
 import sys
@@ -12,14 +11,14 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import record
 import torch
-from turns import race
+from tables import duration, table
+from turns import take_turns
 
 import rnnc
 from rnnc._cli.timing import TOLERANCE, difference
 
-SHAPES = {"small": (1, 100, 40, 64), "large": (16, 60, 256, 256)}  # batch, steps, features, units
+SHAPES = [(1, 100, 40, 64), (16, 60, 256, 256)]  # batch, steps, features, units
 MXNET_PYTHON = Path(os.environ.get("RNNC_MXNET_PYTHON", Path(__file__).parents[1] / ".venv-mxnet/bin/python"))
 MXNET_SCRIPT = """
 import sys, mxnet as mx, numpy as np
@@ -105,9 +104,8 @@ SOURCES = {
 }
 
 
-def engines_for(shape: tuple[int, ...], threads: int) -> dict:
-    """A call of each framework's engine."""
-    batch, steps, features, units = shape
+def engines_for(batch: int, steps: int, features: int, units: int) -> dict:
+    """A call of each installed framework's engine."""
     torch.manual_seed(0)
     model, x = Sequence(features, units).eval(), torch.randn(batch, steps, features)
     expected, x = model(x).detach().numpy(), x.numpy()
@@ -117,28 +115,21 @@ def engines_for(shape: tuple[int, ...], threads: int) -> dict:
             try:
                 source = build(model, x, Path(folder))
             except ModuleNotFoundError as error:
-                print(f"{name} is left out: {error}")
+                print(f"{name} is left out: {error}", file=sys.stderr)
                 continue
-            calls[name] = partial(rnnc.compile(source, (x,), threads=threads), x)
+            calls[name] = partial(rnnc.compile(source, (x,), threads=1), x)
         if (error := difference([calls[name]()], [expected])) > TOLERANCE:
-            sys.exit(f"the engine from {name} is off by {error:.1e}")
+            raise ValueError(f"the engine from {name} is off by {error:.1e}")
     return calls
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--seconds", type=float, default=1.0, help="spent timing each engine")
-    parser.add_argument("--json", type=Path, help="also write the results here")
-    options = parser.parse_args()
-    results = {}
-    for label, shape in SHAPES.items():
-        times = results[label] = race(engines_for(shape, options.threads), options.seconds)
-        print("{}: batch {}, {} steps, {} features, {} units".format(label, *shape))
-        for name, seconds in times.items():
-            print(f"  {name:12}{seconds * 1e3:9.3f} ms{seconds / min(times.values()):7.2f}x the fastest")
-    record.save(options.json, options.threads, results)
+def engines(scale: float) -> str:
+    rows = []
+    for batch, steps, features, units in SHAPES:
+        times = take_turns(engines_for(batch, steps, features, units), 0.5 * scale)
+        cells = [duration(times[name]) if name in times else "not installed" for name in SOURCES]
+        rows.append([f"{features}-{units}", batch, steps, *cells])
+    return table(["LSTM", "Rows", "Steps", *SOURCES], rows)
 
 
-if __name__ == "__main__":
-    main()
+TABLES = {"engines": engines}

@@ -3,18 +3,14 @@
 The loss on one batch is compared before and after an update. Both sides cycle through the same batches.
 """
 
-import argparse
 import itertools
-import sys
 import time
-from pathlib import Path
 
 import numpy as np
-import record
 import torch
+from tables import duration, ratio, table
 
 from rnnc import nn
-from rnnc._cli.terminal import duration, progress, table
 from rnnc._cli.timing import TOLERANCE, race
 
 BATCH, STEPS, HIDDEN, VOCABULARY, BATCHES = 32, 50, 64, 20_000, 8
@@ -95,7 +91,8 @@ WORKLOADS = {
 }
 
 
-def measure(name: str, threads: int, seconds: float) -> dict:
+def measure(name: str, threads: int, seconds: float) -> list[str]:
+    torch.set_num_threads(threads)
     ours, theirs, draw = WORKLOADS[name]
     model, twin, random = ours(), theirs(), np.random.default_rng(0)
     batches = [(draw(random), random.integers(0, 2, BATCH)) for _ in range(BATCHES)]
@@ -120,47 +117,15 @@ def measure(name: str, threads: int, seconds: float) -> dict:
     start = time.perf_counter()
     first = our_step()
     compiling = time.perf_counter() - start
-    error = max(abs(first - their_step()), abs(our_step() - their_step()))
-    if error > TOLERANCE:
-        sys.exit(f"{name}: the losses differ by {error:.1e}")
-    times = race({"rnnc": our_step, "PyTorch": their_step}, seconds)
-    return {
-        "seconds": times,
-        "first_step": compiling,
-        "error": error,
-        "speedup": times["PyTorch"] / times["rnnc"],
-    }
+    if (error := max(abs(first - their_step()), abs(our_step() - their_step()))) > TOLERANCE:
+        raise ValueError(f"{name}: the losses differ by {error:.1e}")
+    our_time, their_time = race({"rnnc": our_step, "PyTorch": their_step}, seconds).values()
+    return [duration(our_time), duration(their_time), ratio(their_time / our_time), duration(compiling)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "names", nargs="*", metavar="WORKLOAD", help=f"default: all of {', '.join(WORKLOADS)}"
-    )
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--seconds", type=float, default=1.5, help="time spent on each side and workload")
-    parser.add_argument("--json", type=Path, help="write the results here")
-    options = parser.parse_args()
-    if unknown := [name for name in options.names if name not in WORKLOADS]:
-        parser.error(f"there is no workload {unknown[0]}; choose from {', '.join(WORKLOADS)}")
-    torch.set_num_threads(options.threads)
-    results = {}
-    for name in options.names or WORKLOADS:
-        with progress(name):
-            results[name] = measure(name, options.threads, options.seconds)
-    rows = [
-        [
-            name,
-            *map(duration, result["seconds"].values()),
-            f"{result['speedup']:.2f}x",
-            duration(result["first_step"]),
-        ]
-        for name, result in results.items()
-    ]
-    headings = ["Workload", "rnnc", "PyTorch", "Speed-up", "First step"]
-    table(headings, rows, numeric=headings[1:])
-    record.save(options.json, options.threads, results)
+def steps(scale: float) -> str:
+    rows = [[f"`{name}`", n, *measure(name, n, 1.5 * scale)] for name in WORKLOADS for n in (1, 2)]
+    return table(["Workload", "Threads", "rnnc", "PyTorch", "Speed-up", "rnnc's first step"], rows)
 
 
-if __name__ == "__main__":
-    main()
+TABLES = {"steps": steps}

@@ -5,11 +5,11 @@ import time
 import timeit
 
 
-def race(calls: dict, seconds: float) -> dict[str, float]:
+def take_turns(calls: dict, seconds: float) -> dict:
     """The median time of each. They take turns call by call, so a slow spell hits all alike."""
     times, end = {name: [] for name in calls}, time.perf_counter() + seconds * len(calls)
     while not all(times.values()) or time.perf_counter() < end:
         for name, call in calls.items():
-            call()  # brings its weights back into the cache
+            call()  # This brings its weights back into the cache.
             times[name].append(timeit.timeit(call, number=1))
     return {name: statistics.median(taken) for name, taken in times.items()}

@@ -127,7 +127,7 @@ WORKLOADS = {
         "LSTM 1-24, 1 row of 4096 samples", lambda: Framewise(nn.LSTM(1, 24), 1), noise(4096, 1, 1)
     ),
     "forecast": Workload(
-        "tanh RNN 8-64, 64 rows of 168 steps", lambda: Framewise(nn.RNN(8, 64), 1), noise(168, 64, 8)
+        "Tanh RNN 8-64, 64 rows of 168 steps", lambda: Framewise(nn.RNN(8, 64), 1), noise(168, 64, 8)
     ),
     "speech": Workload(
         "3-layer LSTM 80-512, 2 rows of 50 steps",
@@ -135,12 +135,12 @@ WORKLOADS = {
         noise(50, 2, 80),
     ),
     "text": Workload(
-        "embedding and LSTM 128-96, 16 rows of 80 words",
+        "Embedding and LSTM 128-96, 16 rows of 80 words",
         Classifier,
         lambda: (torch.randint(15000, (16, 80)),),
     ),
     "tagger": Workload(
-        "packed BiGRU 100-128, 24 rows of 4 to 50 steps",
+        "Packed BiGRU 100-128, 24 rows of 4 to 50 steps",
         Tagger,
         lambda: (torch.randn(24, 50, 100), torch.arange(4, 51, 2)[torch.randperm(24)]),
     ),

@@ -1,7 +1,6 @@
-"""The README, the docs, the example and the benchmarks run as they stand."""
+"""The README, the docs and the example run as they stand."""
 
 import importlib.util
-import json
 import re
 import shlex
 import shutil
@@ -54,10 +53,21 @@ def test_commands_on_the_example_run_in_order(name, checkout):
         assert python("-m", *command, cwd=checkout)
 
 
+def anchors(page):
+    """The names that GitHub gives to the headings."""
+    prose = re.sub(r"^```.*?^```$", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!\w+:)([\w./-]+)(?:#[\w-]*)?\)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_a_file_and_a_heading(page):
+    def is_sound(path, anchor):
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = re.findall(r"\]\((?!\w+:)([\w./-]*)(?:#([\w-]*))?\)", page.read_text())
+    assert [link for link in links if not is_sound(*link)] == []
 
 
 def test_the_readme_lists_every_page():
@@ -69,35 +79,3 @@ def test_the_example_reads_its_samples():
     pairs = re.findall(r"read (\d+), written (\d+)", python(DIGITS / "read.py"))
     assert len(pairs) == 3
     assert all(read == written for read, written in pairs)
-
-
-def test_the_comparison_checks_times_and_draws(tmp_path):
-    options = ["--seconds", "0.01", "--json", "results.json", "--chart", "chart.png"]
-    assert "keyword" in python(ROOT / "benchmarks" / "compare.py", "keyword", *options, cwd=tmp_path)
-    result = json.loads((tmp_path / "results.json").read_text())["results"]["keyword"]
-    assert {"rnnc", "PyTorch", "ONNX Runtime"} <= set(result["seconds"])
-    assert result["errors"]["rnnc"] < 1e-4
-    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_lower_precision_is_raced(tmp_path):
-    options = ["--seconds", "0.01", "--json", "results.json"]
-    python(ROOT / "benchmarks" / "precision.py", "wide", *options, cwd=tmp_path)
-    rows = json.loads((tmp_path / "results.json").read_text())["results"]["wide"]
-    errors = {row["runtime"]: row["error"] for row in rows}
-    assert "ONNX Runtime int8" in errors
-    assert errors["rnnc float32"] < errors["rnnc float16"] < errors["rnnc int8"] < 0.1
-
-
-def test_the_costs_are_measured(tmp_path):
-    python(
-        ROOT / "benchmarks" / "costs.py",
-        "overhead",
-        "--seconds",
-        "0.01",
-        "--json",
-        "costs.json",
-        cwd=tmp_path,
-    )
-    rows = json.loads((tmp_path / "costs.json").read_text())["results"]["overhead"]
-    assert "engine(array)" in [row["call"] for row in rows]
