@@ -1,10 +1,10 @@
-"""Saying where a failed run goes wrong."""
+"""Saying where a failed run goes wrong: in the importer, in the native code or in the stream."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import suppress
 
 from rnnc._ir.types import Array
-from rnnc._verify import errors
+from rnnc._verify import distances
 from rnnc._verify.frameworks import SourceError
 from rnnc._verify.judging import Comparison
 from rnnc._verify.locate import Finding, Locator
@@ -25,25 +25,21 @@ def explain(pair: Pair, trial: Trial, outputs: Sequence[Comparison]) -> Divergen
     def agrees(results: Sequence[Array] | str) -> bool:
         part = ... if chunk is None else chunk
         return not isinstance(results, str) and all(
-            errors.within(results[index], x.expected[part], x.allowed[part]) for index, x in failed
+            distances.within(results[index], x.expected[part], x.allowed[part]) for index, x in failed
         )
 
     arrays, _ = pair.engine._converter.arrays(list(feeds.values()))
     tolerance = max(pair.framework.resolution, *(x.tolerance for _, x in failed))
     locator = Locator(pair.program, arrays, pair.sampler.time, tolerance)
     finding: Finding | None = None
-    detail = ""
+    detail = note = ""
     if not agrees(locator.outputs):
         try:
-            finding = locator.in_graph(pair.framework, list(pair.framework.observe(feeds)))
+            finding = locator.in_graph(list(pair.framework.observe(feeds)))
         except SourceError as error:
             detail = f"The source's layers could not be observed: {error}"
         if rounded := [port.name for port in pair.program.inputs if feeds[port.name].dtype != port.dtype]:
-            note = f"The engine rounds {rounded[0]!r} to float32, which may be the cause."
-            detail, finding = (
-                f"{detail} {note}",
-                finding and replace(finding, detail=f"{finding.detail} {note}"),
-            )
+            note = f" The engine rounds {rounded[0]!r} to float32, which may be the cause."
     elif not agrees(pair.engine_results(feeds)):
         finding = locator.in_native_code(pair.engine._threads)
         detail = "The graph agrees with the source, but the native code differs from the graph."
@@ -55,20 +51,20 @@ def explain(pair: Pair, trial: Trial, outputs: Sequence[Comparison]) -> Divergen
         found = [locator.first_step(values[index], x.apart > x.allowed) for index, x in failed if not x.fault]
         step = min((x for x in found if x is not None), default=None)
     step = _first_failing_step(pair, feeds) if step is None else step
-    layer, detail = (finding.layer, finding.detail) if finding else (None, detail)
+    layer, detail = (finding.layer, finding.detail + note) if finding else (None, detail + note)
     if pair.program.precision is not None:
         detail = f"{detail.rstrip('.')}. Rounding to {pair.program.precision} may be the cause; try float32."
     return Divergence(trial.name, layer, step, detail.lstrip(". "))
 
 
 def _first_failing_step(pair: Pair, feeds: Feeds) -> int | None:
-    """For outputs with no time axis: the last step of the shortest start of the inputs that fails."""
+    """For outputs with no time axis: runs ever longer prefixes of the inputs, until one fails."""
     time, sizes = pair.sampler.time, pair.sizes_of(feeds)
     for length in range(1, min(sizes[time], LONG) + 1) if time is not None else ():
         part = pair.sampler.shortened(feeds, {**sizes, str(time): length})
-        try:
-            if pair.takes(part) and not pair.all_agree(pair.engine_results(part), pair.framework.run(part)):
-                return length - 1
-        except SourceError:
+        if isinstance(got := pair.engine_results(part), str):
             continue
+        with suppress(SourceError):
+            if not all(map(distances.agree, got, pair.framework.run(part), pair.tolerances)):
+                return length - 1
     return None

@@ -22,9 +22,7 @@ class Generators:
             np.random.get_state: np.random.set_state,
         }
         if (torch := sys.modules.get("torch")) is not None:
-            accessors[lambda: torch.get_rng_state().numpy()] = lambda x: torch.set_rng_state(
-                torch.from_numpy(x)
-            )
+            accessors[lambda: torch.get_rng_state().numpy()] = lambda x: torch.set_rng_state(torch.tensor(x))
         self._saved = {read: (write, read()) for read, write in accessors.items() if may_draw}
 
     def __enter__(self) -> "Generators":
@@ -32,7 +30,7 @@ class Generators:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """The model does not run inside this, so any draw is another thread's."""
+        """Wraps code in which the model does not run, so that any draw in it must be another thread's."""
         before = {read: pickle.dumps(read()) for read in self._saved}
         yield
         self._saved = {read: x for read, x in self._saved.items() if pickle.dumps(read()) == before[read]}

@@ -13,21 +13,23 @@ from rnnc._ir.program import Program
 from rnnc._ir.types import Array
 from rnnc._runtime.engine import Engine
 from rnnc._runtime.nesting import required_values
-from rnnc._verify import errors
+from rnnc._verify.boundaries import symbol_names
 from rnnc._verify.frameworks import Framework
-from rnnc._verify.rounding import Rounder
+from rnnc._verify.rounding import NoisyInterpreter
 from rnnc._verify.samples import Feeds, Sampler
 
-LONG = 300  # steps of the long run, and chunks of a wired stream
+LONG = 300  # the steps of the long run, and the chunks of a stream with `state=`
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One run of both sides. `expected` is the source's result, and `got` the engine's."""
+
     name: str
     feeds: Feeds  # the inputs on which to look for the cause
     expected: list[Array]
     got: list[Array] | str  # or the engine's refusal
-    stepwise: list[Feeds] | None = None  # a wired stream's inputs; its outputs are stacked by step
+    stepwise: list[Feeds] | None = None  # each chunk's inputs, in a stream with `state=`; outputs are stacked
     is_extreme: bool = False  # its values are meant to cross thresholds, and tell nothing about drift
 
 
@@ -39,11 +41,8 @@ class Pair:
         self.framework, self.engine, self.program, self.tolerances = framework, engine, program, tolerances
         self.sampler = Sampler(program)
 
-    def all_agree(self, got: list[Array] | str, expected: list[Array]) -> bool:
-        return not isinstance(got, str) and all(map(errors.agree, got, expected, self.tolerances))
-
     def replay(self, trial: Trial, run: Callable[[Feeds], list[Array]]) -> list[Array]:
-        """A trial's results by another runner, which feeds back its own state in a wired stream."""
+        """A trial's results from `run` in place of the engine. In a stream, `run` is fed its own state."""
         if trial.stepwise is None:
             return run(trial.feeds)
         names, results, state = self.engine._output_names, [], dict[str, Array]()
@@ -52,33 +51,27 @@ class Pair:
             state = {taker: results[-1][names.index(giver)] for taker, giver in self.program.state}
         return [np.stack(column) for column in zip(*results)]
 
-    def interpret(self, trial: Trial, rounder: Rounder) -> list[Array]:
+    def interpret(self, trial: Trial, interpreter: NoisyInterpreter) -> list[Array]:
         """What the graph gives for a trial's inputs."""
 
         def run(feeds: Feeds) -> list[Array]:
-            types = self.program.graph.input_types
-            inputs = [
-                x if t.dtype.is_float else x.astype(t.dtype.numpy) for x, t in zip(feeds.values(), types)
-            ]
-            results = rounder.call(self.program.graph, inputs, self.sizes_of(feeds))
-            return [
-                y if y.dtype.kind == "f" else y.astype(p.dtype) for y, p in zip(results, self.program.outputs)
-            ]
+            graph, ports = self.program.graph, self.program.outputs
+            types = zip(feeds.values(), graph.input_types)
+            inputs = [x if type.dtype.is_float else x.astype(type.dtype.numpy) for x, type in types]
+            results = interpreter.call(graph, inputs, self.sizes_of(feeds))
+            return [y if y.dtype.kind == "f" else y.astype(port.dtype) for y, port in zip(results, ports)]
 
         return self.replay(trial, run)
 
-    def spelled_out(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        """With the compiled-in arguments that a call may not leave out."""
+    def with_required(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """The feeds, and the compiled-in arguments that a call may not leave out."""
         return {**required_values(self.engine._program.arguments), **feeds}
 
     def engine_results(self, feeds: Feeds) -> list[Array] | str:
         try:
-            return list(self.engine.run(self.spelled_out(feeds)).values())
+            return list(self.engine.run(self.with_required(feeds)).values())
         except InputError as error:
             return f"the engine refused: {error}"
-
-    def takes(self, feeds: Feeds) -> bool:
-        return not isinstance(self.engine_results(feeds), str)
 
     def sizes_of(self, feeds: Feeds) -> dict[str, int]:
         return bind_sizes(self.program, [array.shape for array in feeds.values()])
@@ -94,46 +87,32 @@ class Pair:
             inputs = {name: value for name, value in inputs.items() if name not in pinned}
         elif not isinstance(inputs, tuple | list) or type(inputs).__name__ == "PackedSequence":
             inputs = (inputs,)
-        is_chunk = bool(fed) and (
-            fed.keys().isdisjoint(inputs)
-            if isinstance(inputs, Mapping)
-            else len(inputs) < len(program.arguments.children)
+        is_named = isinstance(inputs, Mapping)
+        lacks_state = (
+            fed.keys().isdisjoint(inputs) if is_named else len(inputs) < len(program.arguments.children)
         )
-        stepper = self.engine._steppers.get(None, None) if is_chunk else None
+        stepper = self.engine._steppers.get(None, None) if fed and lacks_state else None
         signature = self.engine._signature if stepper is None else stepper.signature
         ports = program.inputs if stepper is None else stepper.inputs
-        if not isinstance(inputs, Mapping):
-            values = signature.from_call(inputs, {})
+        if is_named and all(port.name in inputs for port in ports):
+            values = signature.from_names(self.with_required(inputs))
         else:
-            is_by_port = all(port.name in inputs for port in ports)
-            values = (
-                signature.from_names(self.spelled_out(inputs))
-                if is_by_port
-                else signature.from_call((), inputs)
-            )
+            values = signature.from_call((), inputs) if is_named else signature.from_call(inputs, {})
         arrays, _ = (self.engine._converter if stepper is None else stepper.converter).arrays(values)
-        found = {
-            port.name: _unrounded(x, array.astype(port.dtype))
-            for port, x, array in zip(ports, values, arrays)
-        }
+        found = {port.name: _unrounded(x, y.astype(port.dtype)) for port, x, y in zip(ports, values, arrays)}
         if stepper is not None:
             found |= zip(stepper.names, stepper.buffers(stepper.sizes_of(arrays)).zeros())
-            found |= {
-                port.name: found[port.name].astype(port.dtype) for port in program.inputs if port.name in fed
-            }
+            found |= {x.name: found[x.name].astype(x.dtype) for x in program.inputs if x.name in fed}
         return {port.name: found[port.name] for port in program.inputs}
 
 
 def _unrounded(given: Any, array: Array) -> Array:
+    """`given` as float64 if its float32 form, `array`, has lost digits; otherwise `array`."""
     if array.dtype != np.float32:
         return array
     wide = np.asarray(given.detach().cpu().double() if hasattr(given, "detach") else given, np.float64)
     return array if np.array_equal(wide, array, equal_nan=True) else wide
 
 
-def has_numbers(array: Array) -> bool:
-    return bool(np.isfinite(array).any())
-
-
 def time_axis(shape: dims.Shape, time: str) -> int | None:
-    return next((a for a, size in enumerate(shape) if any(x.name == time for x in dims.symbols(size))), None)
+    return next((axis for axis, size in enumerate(shape) if time in symbol_names(size)), None)

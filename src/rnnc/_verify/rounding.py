@@ -15,20 +15,24 @@ from rnnc._reference import Interpreter
 
 # The standard deviation of an operation's error, as a share of its result. Each is a few times the true one.
 _ERRORS = {"float64": 2e-16, "float32": 1e-7, "float16": 4e-4, "bfloat16": 3e-3}
-_NARROW_ERRORS = {"float16": 8e-4, "int8": 7e-3}  # of each weight; of the largest in its channel or row
+_NARROW_ERRORS = {
+    "float16": 8e-4,
+    "int8": 7e-3,
+}  # float16: relative to each weight; int8: to its row's largest
 _LEAST_ROUNDED_WEIGHTS = 512  # smaller matrices stay wide, even when several are merged
 _CASTS = {"round_half": "float16", "round_bfloat": "bfloat16"}
 _SUM = 8  # a sum rounds many times, and in an order of the kernel's choosing
-_APPROXIMATION = 4
+_APPROXIMATION = 4  # a library's exp or tanh is off by a few roundings
 _EXACT = frozenset({"max", "min", "neg", "abs", "select", "fmod", "floor", "ceil", "round", "to_double"})
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "sqrt", "to_float"})
 _BOUNDED = frozenset({"tanh", "sigmoid", "erf", "sin", "cos"})  # runtimes keep their absolute error small
 
 
-class Rounder(Interpreter):
-    """Runs a graph as if its float32 values were of `dtype`, and its large products as in `narrow`.
+class NoisyInterpreter(Interpreter):
+    """Adds to each result an error as large as rounding to `dtype` would.
 
-    Draws 1 and 2 have opposite errors, as do 3 and 4, and so on. Draw 0 has none.
+    `narrow` is the engine's program: if it has a lower precision, large products get that error too.
+    `draw` seeds the errors. Draw 0 has none; draws 1 and 2 have opposite errors, as do 3 and 4, and so on.
     """
 
     def __init__(self, draw: int = 0, dtype: str = "float32", narrow: Program | None = None) -> None:
@@ -38,7 +42,7 @@ class Rounder(Interpreter):
         self._dtype, self._precision = dtype, narrow and narrow.precision
         self._raw = raw_products(narrow.graph, narrow) if narrow and narrow.precision == "int8" else set()
         self._changed: dict[tuple[str, Value], tuple[Array, Array]] = {}
-        self.choices = 0  # a checksum of each step that a float took to one side or the other
+        self.decisions = 0  # a checksum of the results of all comparisons and roundings to whole numbers
 
     def call(self, graph: Graph, inputs: Sequence[Array], sizes: dict[str, int]) -> list[Array]:
         self.sizes = dict(sizes)
@@ -50,30 +54,30 @@ class Rounder(Interpreter):
         arrays = dict(zip(graph.inputs, arguments))
         for node in graph.nodes:
             operands = [arrays[value] for value in node.inputs]
-            if isinstance(node.op, ops.Constant):  # a wired stream calls the graph many times
-                results = [self._once("wide", node.outputs[0], node.op.array, widened)]
+            if isinstance(node.op, ops.Constant):  # a stream calls the graph many times
+                results = [self._cached("wide", node.outputs[0], node.op.array, widened)]
             else:
                 results = list(map(widened, node.op.evaluate(self, *operands)))
-            if _is_choice(graph, node):
-                self.choices = zlib.crc32((results[0] + 0).tobytes(), self.choices)
+            if _is_jump(graph, node):
+                self.decisions = zlib.crc32((results[0] + 0).tobytes(), self.decisions)
             elif self._sign and results and not node.op.graphs and results[0].dtype.kind == "f":
-                results = [np.asarray(self._disturbed(node, operands, results[0]))]
+                results = [np.asarray(self._with_error(node, operands, results[0]))]
             arrays.update(zip(node.outputs, results))
             for value in node.inputs:
                 if graph.users[value][-1] is node and value not in graph.outputs:
                     arrays.pop(value, None)
         return [arrays[value] for value in graph.outputs]
 
-    def _disturbed(self, node: Node, operands: Sequence[Array], y: Array) -> Array:
+    def _with_error(self, node: Node, operands: Sequence[Array], y: Array) -> Array:
         op, dtype = node.op, node.outputs[0].type.dtype
         match op:
             case ops.Contract(batch, depth):
                 pairs = list(zip(node.inputs, operands))
-                (squares,) = op.evaluate(self, *(self._once("square", *x, np.square) for x in pairs))
+                (squares,) = op.evaluate(self, *(self._cached("square", *x, np.square) for x in pairs))
                 if self._precision and any(map(_is_weight, node.inputs)):
                     summed = [tuple(range(-depth, 0)), tuple(range(batch, batch + depth))]
                     changes = (partial(self._narrowed, node, axes) for axes in summed)
-                    (y,) = op.evaluate(self, *(self._once("narrow", *x, f) for x, f in zip(pairs, changes)))
+                    (y,) = op.evaluate(self, *(self._cached("narrow", *x, f) for x, f in zip(pairs, changes)))
                 return self._summed(y, dtype, squares)
             case ops.Reduce("add"):
                 return self._summed(y, dtype, op.evaluate(self, np.square(operands[0]))[0])
@@ -89,8 +93,8 @@ class Rounder(Interpreter):
                 return self._rounded(y, dtype, 0, _SUM)
         return y
 
-    def _once(self, kind: str, value: Value, x: Array, change: Callable[[Array], Array]) -> Array:
-        """Weights are changed once for all steps. That is quicker, and lets their errors build up."""
+    def _cached(self, kind: str, value: Value, x: Array, change: Callable[[Array], Array]) -> Array:
+        """`change(x)`, computed once for a weight. Its error is then the same at each step, and builds up."""
         if not _is_weight(value):
             return change(x)
         held = self._changed.get((kind, value))
@@ -106,7 +110,7 @@ class Rounder(Interpreter):
         return x + self._noise(np.broadcast_to(_NARROW_ERRORS["int8"] * peaks, x.shape))
 
     def _summed(self, y: Array, dtype: DType, squares: Array) -> Array:
-        """Terms may cancel exactly in one order and not in another, unless they are short numbers too."""
+        """A sum with its error. It is exact only if its terms, too, have few enough digits for float32."""
         return self._rounded(y, dtype, np.sqrt(squares), _SUM, squares != squares.astype(np.float32))
 
     def _rounded(
@@ -117,7 +121,7 @@ class Rounder(Interpreter):
         times: int = 1,
         is_approximate: Array | bool = False,
     ) -> Array:
-        """`terms` is the size of what was added up to give `y`, which may be far more than its own."""
+        """`y` with `times` a rounding's error, relative to the larger of itself and `terms`, its summands."""
         if not self._sign or not dtype.is_float:
             return y
         name = "float64" if dtype == DOUBLE else self._dtype
@@ -137,13 +141,14 @@ class Rounder(Interpreter):
         return finite * ((self._random.random(np.shape(finite), np.float32) - 0.5) * (self._sign * 12**0.5))
 
 
-def has_choices(graph: Graph) -> bool:
+def has_jumps(graph: Graph) -> bool:
     """Whether the least change in a float can make a result jump."""
     bodies = (body for node in graph.nodes for body in node.op.graphs)
-    return any(_is_choice(graph, node) for node in graph.nodes) or any(map(has_choices, bodies))
+    return any(_is_jump(graph, node) for node in graph.nodes) or any(map(has_jumps, bodies))
 
 
-def _is_choice(graph: Graph, node: Node) -> bool:
+def _is_jump(graph: Graph, node: Node) -> bool:
+    """Whether the node compares floats or rounds them to whole numbers, and so is not continuous."""
     if not isinstance(node.op, ops.Elementwise) or not node.inputs[0].type.dtype.is_float:
         return False
     (y,) = node.outputs

@@ -21,18 +21,18 @@ from rnnc._ir.program import Program
 from rnnc._ir.types import Array
 from rnnc._ops import Constant
 from rnnc._runtime.engine import Engine
-from rnnc._verify import errors
+from rnnc._verify import distances
 from rnnc._verify.drift import TOLERANCES
 from rnnc._verify.explaining import explain
 from rnnc._verify.frameworks import SourceError, live_framework
 from rnnc._verify.frameworks.base import running_source
 from rnnc._verify.judging import Comparison, Judge
 from rnnc._verify.pair import Pair, Trial
-from rnnc._verify.rounding import Rounder
+from rnnc._verify.rounding import NoisyInterpreter
 from rnnc._verify.samples import Feeds
 
 _TOLERANCE = 1e-3  # this looks for a wrong graph; `verify` looks closer
-_STRAYS = 0.05  # the share of elements that vary too little for narrow weights to keep to
+_OUTLIERS = 0.05  # the share of elements that may miss the tolerance in lower precision
 _SMALL = [(3, 5), (2, 1)]  # (rows, steps)
 _LONGER = 64
 _MOST_ELEMENTS = 1 << 22  # of the weights, or of any array in a run, beyond which runs are kept short
@@ -45,7 +45,7 @@ def check_capture(model: Any, options: Options, program: Program, engine: Engine
     try:
         # The model may warn of sizes that the user never gave it.
         with _quiet, warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-            with _as_refusal():
+            with _as_source_error():
                 framework = live_framework(model, program, options)
             pair = Pair(framework, engine._with_every_axis(), program, [_TOLERANCE] * len(program.outputs))
             _judge(pair, _trials(pair, options))
@@ -58,8 +58,8 @@ def check_capture(model: Any, options: Options, program: Program, engine: Engine
 
 
 @contextmanager
-def _as_refusal() -> Iterator[None]:
-    """A model that cannot be run beside its graph shows no difference, so it must not stop the compile."""
+def _as_source_error() -> Iterator[None]:
+    """Any failure to run the model only skips the check, since it shows no difference from the graph."""
     try:
         with running_source():
             yield
@@ -74,12 +74,12 @@ def _trials(pair: Pair, options: Options) -> list[Trial]:
         if isinstance(got := pair.engine_results(feeds), str):
             continue  # a call that the engine refuses gives no wrong number
         try:
-            with _as_refusal():
+            with _as_source_error():
                 expected = pair.framework.run(feeds)
         except SourceError as error:
             refusals.append(error)
             continue
-        if number:  # a NaN from inputs of our making is the model's way to refuse them
+        if number:  # generated inputs may lie outside the model's domain
             expected = list(map(_where_finite, expected, got))
         shapes = ", ".join(f"{name}{list(x.shape)}" for name, x in feeds.items())
         trials.append(Trial(shapes, feeds, expected, got))
@@ -91,18 +91,19 @@ def _trials(pair: Pair, options: Options) -> list[Trial]:
 def _judge(pair: Pair, trials: list[Trial]) -> None:
     judge, precision = Judge(pair, trials), pair.engine._program.precision
     for number, trial in enumerate(trials):
-        # Narrow weights blur small faults, so one short run of such an engine goes to the interpreter.
+        # Lower precision hides small faults, so one short run is held to the strict tolerance all the same.
         if precision is None or (number == min(1, len(trials) - 1) and not _is_large(pair.program)):
             agrees = judge.agrees(trial, _TOLERANCE)
         else:
-            agrees = judge.agrees(trial, TOLERANCES[precision], _STRAYS)
+            agrees = judge.agrees(trial, TOLERANCES[precision], _OUTLIERS)
         if not agrees:
             _settle(pair, judge, trial)
 
 
 def _settle(pair: Pair, judge: Judge, trial: Trial) -> None:
+    """Raises if the graph, too, differs from the model by more than rounding explains."""
     try:
-        exact = pair.interpret(trial, Rounder())
+        exact = pair.interpret(trial, NoisyInterpreter())
     except InputError:
         return
     assert not isinstance(trial.got, str)
@@ -117,7 +118,7 @@ def _settle(pair: Pair, judge: Judge, trial: Trial) -> None:
 def _refusal(pair: Pair, trial: Trial, outputs: list[Comparison], index: int) -> UnsupportedError:
     found, wrong = explain(pair, trial, outputs), outputs[index]
     node = pair.program.graph.outputs[index].node
-    last = node.source if node is not None and node.source else pair.framework.title("")
+    last = node.source if node is not None and node.source else pair.framework.model_name
     where = f"in layer {found.layer!r}" if found.layer else f"in or before layer {last!r}"
     when = f", from time step {found.step}" if found.step else ""
     if not (how := wrong.fault):
@@ -133,16 +134,20 @@ def _refusal(pair: Pair, trial: Trial, outputs: list[Comparison], index: int) ->
 
 
 def _where_finite(expected: Array, got: Array) -> Array:
-    is_kept = expected.dtype.kind != "f" or not errors.are_alike(got, expected) or np.isfinite(expected).all()
+    """`expected`, with the engine's value wherever it is not finite, so that those elements agree."""
+    is_kept = (
+        expected.dtype.kind != "f" or not distances.are_alike(got, expected) or np.isfinite(expected).all()
+    )
     return expected if is_kept else np.where(np.isfinite(expected), expected, got)
 
 
 def _nearer(exact: Array, got: Array, expected: Array) -> Array:
-    if not errors.are_alike(got, expected):
+    """Element by element, whichever of the graph's and the engine's result is nearer to the model's."""
+    if not distances.are_alike(got, expected):
         return exact
-    if not errors.are_alike(exact, expected):
+    if not distances.are_alike(exact, expected):
         return got
-    return np.where(errors.differences(got, expected) < errors.differences(exact, expected), got, exact)
+    return np.where(distances.differences(got, expected) < distances.differences(exact, expected), got, exact)
 
 
 def _inputs(pair: Pair, options: Options) -> Iterator[Feeds]:
@@ -170,15 +175,14 @@ def _inputs(pair: Pair, options: Options) -> Iterator[Feeds]:
             wanted |= dict.fromkeys(twins, rows)
         return sampler.nearest(wanted)
 
-    # Each run of a large model takes a while, so it gets only those that the example does not stand for.
+    # A large model is slow to run, so it skips the runs that are much like its example.
     is_large = _is_large(pair.program)
     small = _SMALL[1:] if is_large and min(own.values(), default=1) > 1 else _SMALL
     plan = [resized(rows, dict.fromkeys(lengths, steps)) for rows, steps in small]
     for least in (0,) if is_large else (_LONGER, 0):
         grown = [name for name in lengths if sampler.time is None or own[name] == own[sampler.time]]
-        longer = resized(
-            1, own | {name: max(own[name] + 1, least) for name in grown} | {str(sampler.batch): 1}
-        )
+        steps = {name: max(own[name] + 1, least) for name in grown}
+        longer = resized(1, own | steps | {str(sampler.batch): 1})
         if longer is not None and (not least or sampler.largest_value(longer) <= _MOST_ELEMENTS):
             plan.append(longer)
             break
@@ -196,7 +200,7 @@ def _inputs(pair: Pair, options: Options) -> Iterator[Feeds]:
 
 
 def _rescaled(y: Array, x: Array, old: Mapping[str, int], new: Mapping[str, int]) -> Array:
-    """If the example `x` looks like lengths along an axis, `y` follows that axis to its new size."""
+    """If the example `x` looks like the lengths of some axis, scales `y` to that axis's new size."""
     if x.ndim != 1 or x.dtype.kind not in "iu" or x.min() < 1:
         return y
     axes = [name for name, size in old.items() if size == x.max()]
@@ -204,10 +208,8 @@ def _rescaled(y: Array, x: Array, old: Mapping[str, int], new: Mapping[str, int]
 
 
 def _is_large(program: Program) -> bool:
-    return (
-        sum(node.op.array.size for node in program.graph.walk() if isinstance(node.op, Constant))
-        > _MOST_ELEMENTS
-    )
+    constants = (node.op.array for node in program.graph.walk() if isinstance(node.op, Constant))
+    return sum(array.size for array in constants) > _MOST_ELEMENTS
 
 
 def _resembling(x: Array, shape: dims.Shape, sizes: Mapping[str, int], noise: np.random.Generator) -> Array:

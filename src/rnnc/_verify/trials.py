@@ -15,11 +15,12 @@ from rnnc._importers.options import Options
 from rnnc._runtime.engine import Engine
 from rnnc._runtime.nesting import nester
 from rnnc._verify import drift, streams
+from rnnc._verify.boundaries import Boundaries
+from rnnc._verify.distances import has_numbers
 from rnnc._verify.explaining import explain
 from rnnc._verify.frameworks import Framework, SourceError, framework_for
 from rnnc._verify.judging import Comparison, Judge
-from rnnc._verify.landmarks import Landmarks
-from rnnc._verify.pair import LONG, Pair, Trial, has_numbers, time_axis
+from rnnc._verify.pair import LONG, Pair, Trial, time_axis
 from rnnc._verify.report import Report, Row
 from rnnc._verify.samples import Feeds
 
@@ -28,8 +29,8 @@ _SIZES = [(3, 7, 4), (1, 1, 1), (2, 33, 9), (5, 12, 2), (4, 1, 3), (1, 9, 5)]
 _GAINS = (10.0, 300.0, 1e-3)
 _GAIN_LIMITS = (1e-12, 1e7)  # a constant beyond these guards against overflow, and is no threshold
 _VERY_LONG = 1100  # past the lengths at which models tend to cut their inputs
-_MOST_LANDMARKS = 4  # of one axis
-# The elements of the largest array in a run that the graph asks for, and in one that is made just in case.
+_MOST_BOUNDARIES = 4  # of one axis
+# The most elements that any array may have, in a run at a boundary size and in the very long run.
 _AFFORDABLE, _CHEAP = 1 << 25, 1 << 21
 _FEW_STEPS = 4  # too few for chaos to grow
 
@@ -64,6 +65,8 @@ def verify(model: Any, engine: Engine, inputs: Any = None, *, tolerance: float |
 
 
 class _Session(Pair):
+    """Collects the runs of one call of `verify`, and notes on those that could not be made."""
+
     def __init__(self, framework: Framework, engine: Engine, tolerances: list[float]) -> None:
         super().__init__(framework, engine, engine._program, tolerances)
         self.trials: list[Trial] = []
@@ -81,68 +84,69 @@ class _Session(Pair):
         if not ran:
             return
         self.note_untried_sizes()
-        landmarks = [sampler.landmarks, *self.source_landmarks(model, ran[0].feeds)]
-        self.run_special_values(landmarks, self.sizes_of(ran[min(2, len(ran) - 1)].feeds))
-        self.run_special_sizes(landmarks, self.sizes_of(ran[0].feeds))
+        boundaries = [sampler.boundaries, *self.source_boundaries(model, ran[0].feeds)]
+        self.run_special_values(boundaries, self.sizes_of(ran[min(2, len(ran) - 1)].feeds))
+        self.run_special_sizes(boundaries, self.sizes_of(ran[0].feeds))
         if self.program.state:
             self.trials.append(streams.run_wired(self, self.sizes_of(ran[0].feeds)))
         elif is_long:
             self.run_chunked(ran[-1])
 
     def note_untried_sizes(self) -> None:
-        """For the small sizes that the plan asks for, and the engine refuses."""
+        """Notes the sizes that are usually tried, but that this engine cannot take."""
         tried = [self.sizes_of(trial.feeds) for trial in self.trials]
         for name in (self.sampler.batch, self.sampler.time):
-            if (
-                name
-                and min(x[name] for x in tried) > 1
-                and (guard := self.sampler.broken({**tried[0], name: 1}))
-            ):
-                self.notes.append(f"not tried: {name}=1, since the engine needs {guard} ({guard.reason})")
+            if name and min(x[name] for x in tried) > 1:
+                self.note_refused(f"{name}=1", {**tried[0], name: 1})
+
         if not self.sampler.symbols:
             self.notes.append("not tried: other sizes, since the engine has no dynamic axis")
         elif self.sampler.batch is None or (self.sampler.time is None and not self.program.state):
             shapes = ", ".join(f"{name}{list(type.shape)}" for name, type in self.sampler.types.items())
             self.notes.append(f"not tried: other sizes of the fixed axes in {shapes}")
 
-    def source_landmarks(self, model: Any, feeds: Feeds) -> list[Landmarks]:
-        """The model may have a constant that the engine lacks, if it has changed since it was compiled."""
+    def note_refused(self, title: str, sizes: Mapping[str, int]) -> None:
+        if guard := self.sampler.failed_guard(sizes):
+            self.notes.append(f"not tried: {title}, since the engine needs {guard} ({guard.reason})")
+
+    def source_boundaries(self, model: Any, feeds: Feeds) -> list[Boundaries]:
+        """Those of the model as it is now, which may have changed since the engine was compiled."""
         program = self.program
         example = nester(program.arguments)(list(feeds.values()))
         with suppress(RnncError):
             return [
-                Landmarks(import_any(model, Options(example, {}, dict(program.pins or ()), program.chosen)))
+                Boundaries(import_any(model, Options(example, {}, dict(program.pins or ()), program.chosen)))
             ]
         return []
 
-    def run_special_values(self, landmarks: Sequence[Landmarks], sizes: dict[str, int]) -> None:
-        """Runs that hit what the inputs are compared with, and that pass each threshold on the way."""
+    def run_special_values(self, boundaries: Sequence[Boundaries], sizes: dict[str, int]) -> None:
+        """Runs that hold the constants that inputs are compared with, and runs scaled past thresholds."""
         sampler, title = self.sampler, self.title(sizes)
-        values = {name: set().union(*(x.values[name] for x in landmarks)) for name in sampler.types}
+        values = {name: set().union(*(x.values[name] for x in boundaries)) for name in sampler.types}
         # Inputs of few elements need several runs to hold every value.
         for _ in range(1 + min(max(map(len, values.values()), default=0), 3)):
-            planted = (sampler.planted(feeds, sizes, values) for feeds in sampler.attempts(sizes))
-            self.attempt(f"{title}, special values", planted, is_extreme=True)
+            special = (sampler.with_special_values(feeds, sizes, values) for feeds in sampler.attempts(sizes))
+            self.attempt(f"{title}, special values", special, is_extreme=True)
         if any(sampler.is_signal(index, sizes) for index in range(len(sampler.types))):
             low, high = _GAIN_LIMITS
-            thresholds = [x for found in landmarks for x in found.thresholds if low <= x <= high]
+            thresholds = [x for found in boundaries for x in found.thresholds if low <= x <= high]
             beyond = max(4 * max(thresholds, default=0), *_GAINS), min(*thresholds, *_GAINS)
             for gain in dict.fromkeys([*_GAINS, *beyond]):
                 scaled = (sampler.scaled(feeds, sizes, gain) for feeds in sampler.attempts(sizes))
                 self.attempt(f"{title}, times {gain:g}", scaled, is_extreme=True)
 
-    def run_special_sizes(self, landmarks: Sequence[Landmarks], small: dict[str, int]) -> None:
+    def run_special_sizes(self, boundaries: Sequence[Boundaries], small: dict[str, int]) -> None:
         """Runs on both sides of each size at which the graph changes course, and a very long one."""
         sampler = self.sampler
         turns: dict[str, set[int]] = defaultdict(set)
-        for found in landmarks:
+        for found in boundaries:
             for (name, axis), sizes in found.sizes().items():
                 shape = sampler.types[name].shape if name in sampler.types else ()
                 if axis < len(shape) and str(shape[axis]) in small:
                     turns[str(shape[axis])] |= {size for size in sizes if size > 1}
         for name in sampler.symbols:
             base = small | ({sampler.batch: 2} if sampler.batch else {})
-            chosen = sorted(turns[name])[-_MOST_LANDMARKS:]
+            chosen = sorted(turns[name])[-_MOST_BOUNDARIES:]
             for size in sorted({n for turn in chosen for n in (turn, turn + 1, turn + turn // 8 + 3)}):
                 self.run_near({**base, name: size}, name, _AFFORDABLE)
             if name == sampler.time or (sampler.time is None and name != sampler.batch):
@@ -151,13 +155,11 @@ class _Session(Pair):
     def run_near(
         self, wanted: dict[str, int], kept: str | None = None, most: float = math.inf
     ) -> Trial | None:
-        """One run, at the first sizes near these that the engine and the source take."""
+        """One run near the `wanted` sizes. That of `kept` must be exact, and no array may exceed `most`."""
         sampler, notes = self.sampler, len(self.notes)
         first = sampler.nearest(wanted, [kept] if kept else [])
         if first is None or (kept and first[kept] != wanted[kept]):
-            if guard := sampler.broken(wanted):
-                asked = f"{kept}={wanted[kept]}" if kept else self.title(wanted)
-                self.notes.append(f"not tried: {asked}, since the engine needs {guard} ({guard.reason})")
+            self.note_refused(f"{kept}={wanted[kept]}" if kept else self.title(wanted), wanted)
             return None
         if kept and any(self.sizes_of(trial.feeds) == first for trial in self.trials):
             return None
@@ -189,10 +191,8 @@ class _Session(Pair):
         cuts = [(sampler.batch, 1), *((sampler.time, n) for n in dict.fromkeys([steps // 2, _FEW_STEPS, 1]))]
         for symbol, size in cuts:
             if symbol is not None and sizes[symbol] > size > 0:
-                part, title = (
-                    sampler.shortened(feeds, {**sizes, symbol: size}),
-                    f"{name}, cut to {symbol}={size}",
-                )
+                part = sampler.shortened(feeds, {**sizes, symbol: size})
+                title = f"{name}, cut to {symbol}={size}"
                 if isinstance(refusal := self.engine_results(part), str):
                     self.notes.append(f"not tried: {title}, since {refusal}")
                 else:
@@ -209,7 +209,7 @@ class _Session(Pair):
             self.trials.append(chunked)
 
     def attempt(self, name: str, attempts: Iterable[Feeds], is_extreme: bool = False) -> Trial | None:
-        """Keeps the first inputs on which the source gives numbers, or else the first that it takes."""
+        """Adds a trial on the first inputs for which the source gives no NaN, or else the first it takes."""
         best, failure = None, None
         for feeds in attempts:
             try:
@@ -217,10 +217,10 @@ class _Session(Pair):
             except SourceError as error:
                 failure = failure or error
                 continue
-            is_telling = all(not np.isnan(y).any() for y in expected)
-            if best is None or is_telling:
+            has_no_nan = all(not np.isnan(y).any() for y in expected)
+            if best is None or has_no_nan:
                 best = Trial(name, feeds, expected, self.engine_results(feeds), is_extreme=is_extreme)
-            if is_telling:
+            if has_no_nan:
                 break
         if best is None:
             self.notes.append(f"not tried: {name}, since {self.framework.name} refused it: {failure}")
@@ -231,40 +231,32 @@ class _Session(Pair):
     def report(self) -> Report:
         names, judge = self.engine._output_names, Judge(self, self.trials)
         judged = [(trial, [] if isinstance(trial.got, str) else judge.settle(trial)) for trial in self.trials]
-        gaps = list(self.gaps)
+        gaps, source = list(self.gaps), self.framework.name
         for name, runs in zip(names, zip(*(outputs for _, outputs in judged if outputs))):
             if not any(has_numbers(x.expected) for x in runs):
-                gaps.append(
-                    f"{self.framework.name} gave no finite number for output {name!r}; pass other inputs"
-                )
-            elif all(x.is_lost for x in runs):
-                gaps.append(
-                    f"rounding alone decides output {name!r} in every run; pass shorter or milder inputs"
-                )
+                gaps.append(f"{source} gave no finite number for output {name!r}; pass other inputs")
+            elif all(x.is_all_noise for x in runs):
+                cause = f"rounding alone decides output {name!r} in every run"
+                gaps.append(f"{cause}; pass shorter or milder inputs")
         if not any(trial.expected for trial in self.trials) or not names:
             gaps.append("nothing was compared; pass inputs that suit the model")
         failed = (x for x in judged if isinstance(x[0].got, str) or not all(y.ok for y in x[1]))
         divergence = next((explain(self, *x) for x in failed), None)
         rows = tuple(row for x in judged for row in self.rows(*x))
         notes = (*dict.fromkeys(self.notes), *self.drift_notes(judged))
-        return Report(
-            self.framework.name, max(self.tolerances, default=0), rows, divergence, tuple(gaps), notes
-        )
+        return Report(source, max(self.tolerances, default=0), rows, divergence, tuple(gaps), notes)
 
     def drift_notes(self, judged: Sequence[tuple[Trial, list[Comparison]]]) -> list[str]:
         """For lower precision: the worst error, and whether it grows along each stream."""
-        worst = max(
-            (x.error for trial, outputs in judged if not trial.is_extreme for x in outputs), default=None
-        )
-        if self.program.precision is None or worst is None:
+        errors = [x.error for trial, outputs in judged if not trial.is_extreme for x in outputs]
+        if self.program.precision is None or not errors:
             return []
-        notes = [f"in {self.program.precision}, the largest error is {worst:.1e}"]
+        notes = [f"in {self.program.precision}, the largest error is {max(errors):.1e}"]
         axes = [time_axis(y.shape, str(self.sampler.time)) for y in self.program.graph.output_types]
         for trial, outputs in judged:
             if trial.name.endswith(" chunks"):
-                notes += drift.over_time(
-                    trial.name, outputs, axes if trial.stepwise is None else [0] * len(axes)
-                )
+                along = axes if trial.stepwise is None else [0] * len(axes)
+                notes += drift.over_time(trial.name, outputs, along)
         return notes
 
     def rows(self, trial: Trial, outputs: Sequence[Comparison]) -> list[Row]:
@@ -277,8 +269,5 @@ class _Session(Pair):
 
     def title(self, sizes: Mapping[str, int]) -> str:
         text = " ".join(f"{name}={size}" for name, size in sizes.items()) or "fixed sizes"
-        return (
-            f"{text}, ragged"
-            if self.sampler.has_lengths(sizes) and sizes.get(self.sampler.batch or "") != 1
-            else text
-        )
+        is_ragged = self.sampler.has_lengths(sizes) and sizes.get(self.sampler.batch or "") != 1
+        return f"{text}, ragged" if is_ragged else text

@@ -30,6 +30,19 @@ def graph_of(model: Any) -> Any:
     return graph if has_nodes and is_own_module(type(model).call.__module__) else None
 
 
+def ends_of(graph: Any) -> tuple[Any, Any]:
+    """The symbolic inputs and outputs of a functional model, nested as the user gave them."""
+    if hasattr(graph, "_inputs_struct"):  # Keras 3
+        return graph._inputs_struct, graph._outputs_struct
+    return graph._nested_inputs, graph._nested_outputs
+
+
+def to_array(keras: Any, value: Any) -> Array:
+    """A copy of a tensor or variable, which later training does not change. Half floats become float32."""
+    array = np.array(keras.ops.convert_to_numpy(value) if hasattr(keras, "ops") else value)
+    return array.astype(np.float32) if "float" in array.dtype.name and array.itemsize < 4 else array
+
+
 def nodes_of(graph: Any) -> list[tuple[Any, Any]]:
     """Each call with its layer, from the inputs to the outputs."""
     levels = graph._nodes_by_depth
@@ -84,7 +97,7 @@ class _Reader:
                 layer.parts = [self.layer(part) for part in inner]
             elif is_layer:
                 variables = [*source.trainable_weights, *source.non_trainable_weights]
-                layer.hold((getattr(v, "path", v.name), self._array(v)) for v in variables)
+                layer.hold((getattr(v, "path", v.name), to_array(self.keras, v)) for v in variables)
         return layer
 
     def _read_sequential(self, layer: Layer, source: Any) -> None:
@@ -137,7 +150,9 @@ class _Reader:
                 return item.name
             if type(item).__name__ == "TensorShape":
                 return item.as_list()
-            return self._array(item) if hasattr(item, "shape") and not isinstance(item, type) else item
+            return (
+                to_array(self.keras, item) if hasattr(item, "shape") and not isinstance(item, type) else item
+            )
 
         calls = {}
         for key, node, owner in zip(keys, nodes, owners):
@@ -152,11 +167,4 @@ class _Reader:
                 names = owner._call_spec.arg_names[1:]
                 arguments = [(first, *args[len(names) :]), dict(zip(names, args)) | kwargs]
                 calls[key] = Call(layer, *mapped(plain, arguments))
-        is_keras3 = hasattr(model, "_inputs_struct")
-        ends = ("_inputs_struct", "_outputs_struct") if is_keras3 else ("_nested_inputs", "_nested_outputs")
-        return Network(calls, *(unwrapped(mapped(plain, getattr(model, name))) for name in ends))
-
-    def _array(self, value: Any) -> Array:
-        """A copy, so that later training does not change the engine."""
-        array = np.array(self.keras.ops.convert_to_numpy(value) if hasattr(self.keras, "ops") else value)
-        return array.astype(np.float32) if "float" in array.dtype.name and array.itemsize < 4 else array
+        return Network(calls, *(unwrapped(mapped(plain, end)) for end in ends_of(model)))

@@ -5,11 +5,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from rnnc._errors import FormatError, InputError, UnsupportedError
+from rnnc._errors import FormatError, UnsupportedError
 from rnnc._importers.formats import Format, detect
 from rnnc._importers.options import Options
 from rnnc._ir.program import Fixed, Program
-from rnnc._verify.frameworks.base import Framework, SourceError
+from rnnc._verify.frameworks.base import Framework, SourceError, wrong_model
 
 __all__ = ["Framework", "SourceError", "framework_for", "is_live", "live_framework"]
 
@@ -49,7 +49,7 @@ def framework_for(model: Any, program: Program) -> Framework:
     else:
         name = _adapter_of(model)
     if not name:
-        raise InputError(f"the model is a {type(model).__name__}; pass what the engine was compiled from")
+        raise wrong_model(f"the model is a {type(model).__name__}")
     return import_module(f"{__name__}.{name}").Adapter(model, program)
 
 
@@ -59,7 +59,7 @@ def is_live(model: Any) -> bool:
 
 
 def live_framework(model: Any, program: Program, options: Options) -> Framework:
-    """The live model that `program` has just been imported from."""
+    """The adapter for a model in memory that `program` has just been imported from."""
     if _adapter_of(model) == "pytorch":
         return import_module(f"{__name__}.captured").Adapter(model, program, options)
     return framework_for(model, program)

@@ -26,7 +26,7 @@ class Adapter(pytorch.Adapter):
         self._input_types.reverse()  # the example's own types come first
 
     def _set_mode(self, model: torch.nn.Module) -> None:
-        """The graph holds whichever branches the model's own mode takes."""
+        """Leaves the mode alone, since the graph holds the branches that the model took in it."""
 
     def _forward_as(self, feeds: Mapping[str, Array], dtype: torch.dtype | None) -> Any:
         tensors = [
@@ -36,6 +36,6 @@ class Adapter(pytorch.Adapter):
         with self._running():
             return self._arguments.call(self._model, tensors)
 
-    def _lost(self) -> list[str]:
-        """These keep the example's sizes, which the layers after the chosen ones may refuse."""
+    def _dropped_inputs(self) -> list[str]:
+        """The inputs that the engine lacks. They keep the example's sizes, which later layers may refuse."""
         return [name for name in self._given if name not in (self.example or ())]

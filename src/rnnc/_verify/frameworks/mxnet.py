@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from rnnc._errors import InputError, UnsupportedError
+from rnnc._errors import UnsupportedError
 from rnnc._importers.mxnet.checkpoint import read_checkpoint
 from rnnc._importers.mxnet.interface import chosen_outputs, dtype_of
 from rnnc._importers.mxnet.symbol import Entry, with_bodies
 from rnnc._importers.mxnet.walker import reads
 from rnnc._ir.program import Program
 from rnnc._ir.types import Array
-from rnnc._verify.frameworks.base import Framework, Observation, SourceError
+from rnnc._verify.frameworks.base import Framework, Observation, SourceError, wrong_model
 
 _WORKER = Path(__file__).with_name("mxnet_worker.py")
 
@@ -32,13 +32,10 @@ class Adapter(Framework):
         checkpoint = read_checkpoint(model)
         self._graph, self._weights = checkpoint.graph, list(checkpoint.weights)
         self._entries = list(chosen_outputs(self._graph, program.chosen).values())
-        self._pins = {name: np.array(value, ndmin=1) for name, value in program.pins or ()}
+        self._program = program
         variables = self._types = {node.name: dtype_of(node) for node in self._graph.variables}
         if len(self._entries) != len(program.outputs) or any(x.name not in variables for x in program.inputs):
-            raise InputError(
-                "the symbol's inputs and outputs are not the engine's; "
-                "pass the model that the engine was compiled from"
-            )
+            raise wrong_model("the symbol's inputs and outputs are not the engine's")
         self._folder = tempfile.TemporaryDirectory()
         self._save("weights", checkpoint.weights)
         python = os.environ.get("RNNC_MXNET_PYTHON", sys.executable)
@@ -62,16 +59,14 @@ class Adapter(Framework):
     def observe(self, feeds: Mapping[str, Array]) -> Iterable[Observation]:
         nodes = [node for node in self._graph.needed_for(self._entries, reads) if not node.is_variable]
         outputs = self._evaluate([(node, 0) for node in nodes], feeds)
-        return [Observation(node.name, [y]) for node, y in zip(nodes, outputs)]
-
-    def holds(self, layer: str, source: str) -> bool:
-        loops = (node for node in self._graph.nodes if node.graphs and node.name == layer)
-        return source == layer or any(inner.name == source for inner in with_bodies(loops))
+        for node, y in zip(nodes, outputs):
+            yield Observation(node.name, [y], inner={x.name for x in with_bodies([node])})
 
     def _evaluate(self, entries: Sequence[Entry], feeds: Mapping[str, Array]) -> list[Array]:
         places = {node: index for index, node in enumerate(self._graph.nodes)}
         read = set(self._graph.needed_for(entries, lambda node: node.inputs))
-        inputs = {name: x.astype(self._types[name]) for name, x in {**self._pins, **feeds}.items()}
+        given = {name: self._array_for(name, [1], feeds) for name in (*self._pins, *feeds)}
+        inputs = {name: x.astype(self._types[name]) for name, x in given.items()}
         self._save("inputs", inputs)
         self._ask(
             {

@@ -5,14 +5,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rnnc._errors import InputError
-from rnnc._importers.dispatch import import_any
-from rnnc._importers.options import Options
 from rnnc._ir.binding import bind_sizes
 from rnnc._ir.program import Program
 from rnnc._ir.types import Array
 from rnnc._reference import interpret
-from rnnc._runtime.nesting import nester
-from rnnc._verify.frameworks.base import Framework, Observation, SourceError
+from rnnc._verify.frameworks.base import Framework, Observation, SourceError, reimported, wrong_model
 from rnnc._verify.recording import Recorder
 
 
@@ -40,10 +37,7 @@ class Adapter(Framework):
     def _traced(self, feeds: Mapping[str, Array]) -> Program:
         """The model as it is now, and for these inputs."""
         program = self._program
-        example = nester(program.arguments)([feeds[port.name].astype(port.dtype) for port in program.inputs])
-        traced = import_any(self._model, Options(example, {}, dict(program.pins or ()), program.chosen))
+        traced = reimported(self._model, program, [feeds[x.name].astype(x.dtype) for x in program.inputs])
         if (traced.inputs, traced.outputs) != (program.inputs, program.outputs):
-            raise InputError(
-                "the model's inputs or outputs are not the engine's; pass the engine's own model"
-            )
+            raise wrong_model("the model's inputs or outputs are not the engine's")
         return traced

@@ -8,45 +8,30 @@ from typing import Any
 import numpy as np
 import onnx
 
-from rnnc._errors import InputError, UnsupportedError
 from rnnc._importers.onnx.external import load_data
 from rnnc._importers.onnx.model import parsed
 from rnnc._ir.program import Program
 from rnnc._ir.types import Array
-from rnnc._verify.frameworks.base import Framework, Observation, SourceError, narrowest, running_source
+from rnnc._verify.frameworks import base
+from rnnc._verify.frameworks.base import Framework, Observation, narrowest, running_source
 
 
 class Adapter(Framework):
     name = "ONNX Runtime"
 
     def __init__(self, model: onnx.ModelProto | Path, program: Program) -> None:
-        try:
-            import onnxruntime
-        except ImportError:
-            raise UnsupportedError(
-                "verifying an ONNX model needs ONNX Runtime; install it with `pip install onnxruntime`"
-            ) from None
-        self._runtime = onnxruntime
-        self._outputs = [port.name for port in program.outputs]
-        try:
-            with running_source():
-                self._model = _whole(model)
-                self._tensors = self._tensors_for(program)
-                self._session = self._open(self._tensors)
-        except SourceError as error:
-            raise UnsupportedError(
-                f"ONNX Runtime cannot load the model, so it is no reference: {error}"
-            ) from None
+        self._runtime, self._program = base.required("onnxruntime", "an ONNX model", "onnxruntime"), program
+        with base.loading(self.name):
+            self._model = parsed(model) if isinstance(model, Path) else copy.deepcopy(model)
+            load_data(self._model, model if isinstance(model, Path) else None)
+            self._tensors = self._output_tensors()
+            self._session = self._open(self._tensors)
         self._declared = {x.name: x.type.tensor_type for x in self._model.graph.input}
         self.dtype = narrowest(map(onnx.TensorProto.DataType.Name, _element_types(self._model.graph)))
-        self._pins = {name: np.asarray(value) for name, value in program.pins or ()}
-        given = {*self._pins, *(port.name for port in program.inputs)}
-        if unknown := sorted(given - set(self._declared)):
-            raise InputError(
-                f"the engine has the input {unknown[0]!r}, but the model's are {list(self._declared)}; "
-                "pass the model that the engine was compiled from"
-            )
-        self._unused = [x.name for x in self._session.get_inputs() if x.name not in given]
+        given = [*self._pins, *(port.name for port in program.inputs)]
+        base.check_inputs(given, self._declared)
+        overridden = (x for x in self._session.get_overridable_initializers() if x.name in given)
+        self._inputs = [x.name for x in (*self._session.get_inputs(), *overridden)]
 
     def run(self, feeds: Mapping[str, Array]) -> list[Array]:
         with running_source():
@@ -58,39 +43,25 @@ class Adapter(Framework):
         with running_source():
             arrays = dict(zip(names, self._open(names).run(names, self._typed(feeds))))
         local = {(function.domain, function.name) for function in self._model.functions}
-        self._calls = {_label(node) for node in nodes if (node.domain, node.op_type) in local}
-        self._inner = {_label(node): {_label(inner) for inner in _nodes_in(node)} for node in nodes}
-        return [
-            Observation(
-                _label(node), [y for name in node.output if isinstance(y := arrays.get(name), np.ndarray)]
-            )
-            for node in nodes
-        ]
+        for node in nodes:
+            outputs = [y for name in node.output if isinstance(y := arrays.get(name), np.ndarray)]
+            prefix = f"{_label(node)}/" if (node.domain, node.op_type) in local else None
+            yield Observation(_label(node), outputs, prefix=prefix, inner={*map(_label, _nodes_in(node))})
 
-    def holds(self, layer: str, source: str) -> bool:
-        return (
-            source == layer
-            or source in self._inner[layer]
-            or (layer in self._calls and source.startswith(f"{layer}/"))
-        )
-
-    def _tensors_for(self, program: Program) -> list[str]:
-        """The tensor behind each output. One that was chosen by its node's name may be named after that."""
-        graph = self._model.graph
+    def _output_tensors(self) -> list[str]:
+        """The tensor behind each output of the engine, which `outputs=` may have named after its node."""
+        graph, outputs = self._model.graph, [port.name for port in self._program.outputs]
         known = {name: name for node in graph.node for name in node.output}
         known = {node.name: node.output[0] for node in graph.node if node.output} | known
         known |= {x.name: x.name for x in (*graph.input, *graph.initializer)}
         declared = [x.name for x in graph.output]
-        missing = [name for name in self._outputs if name not in known]
-        if missing or (program.chosen is None and len(set(declared)) != len(set(self._outputs))):
-            raise InputError(
-                f"the engine gives {self._outputs}, but the model gives {declared}; "
-                "pass the model that the engine was compiled from"
-            )
-        return [known[name] for name in self._outputs]
+        missing = [name for name in outputs if name not in known]
+        if missing or (self._program.chosen is None and len(set(declared)) != len(set(outputs))):
+            raise base.wrong_model(f"the engine gives {outputs}, but the model gives {declared}")
+        return [known[name] for name in outputs]
 
     def _open(self, outputs: Sequence[str]) -> Any:
-        """A session for just these tensors. Declared shapes go, since they are often wrong or too narrow."""
+        """A session for just these tensors. It drops the declared shapes, which are often wrong."""
         model = onnx.ModelProto()
         model.CopyFrom(self._model)
         graph, needed = model.graph, _needed(self._model.graph, outputs)
@@ -102,24 +73,20 @@ class Adapter(Framework):
         graph.input.extend(inputs)
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(outputs))
         weights = {x.name for x in graph.initializer}
-        for size in (
-            size for x in graph.input if x.name not in weights for size in x.type.tensor_type.shape.dim
-        ):
-            size.Clear()
+        for x in graph.input:
+            for size in () if x.name in weights else x.type.tensor_type.shape.dim:
+                size.Clear()
         options = self._runtime.SessionOptions()
         options.graph_optimization_level = self._runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level, options.intra_op_num_threads = 4, 1
         return self._runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
     def _typed(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        """In the model's own types. An input that the engine lost with a dead branch gets zeros."""
-        taken = [*self._session.get_inputs(), *self._session.get_overridable_initializers()]
-        given, typed = {**self._pins, **feeds}, {}
-        for name in (x.name for x in taken if x.name in given or x.name in self._unused):
+        """The inputs in the model's own types. One that only a dead branch reads gets zeros."""
+        typed = {}
+        for name in self._inputs:
             declared = self._declared[name]
-            shape = [max(size.dim_value, 1) for size in declared.shape.dim]
-            array = given[name] if name in given else np.zeros(shape)
-            array = array.reshape([1] * len(shape)) if name in self._pins and not array.ndim else array
+            array = self._array_for(name, [size.dim_value for size in declared.shape.dim], feeds)
             typed[name] = array.astype(onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type), copy=False)
         return typed
 
@@ -129,13 +96,6 @@ def _element_types(graph: onnx.GraphProto) -> set[int]:
     casts = (x.i for node in nodes if node.op_type == "Cast" for x in node.attribute if x.name == "to")
     inputs = (x.type.tensor_type.elem_type for x in graph.input)
     return {*casts, *inputs, *(x.data_type for x in graph.initializer)}
-
-
-def _whole(model: onnx.ModelProto | Path) -> onnx.ModelProto:
-    """With its external data, found as the importer finds it."""
-    proto = parsed(model) if isinstance(model, Path) else copy.deepcopy(model)
-    load_data(proto, model if isinstance(model, Path) else None)
-    return proto
 
 
 def _label(node: onnx.NodeProto) -> str:

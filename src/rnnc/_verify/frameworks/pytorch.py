@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from rnnc._errors import InputError
 from rnnc._importers.pytorch.modules import clone, unscripted, unwrapped
 from rnnc._ir import dims
 from rnnc._ir.binding import bind_sizes
 from rnnc._ir.program import Branch, Fixed, Program, Tree
 from rnnc._ir.types import Array
 from rnnc._runtime.nesting import nester
+from rnnc._verify.frameworks import base
 from rnnc._verify.frameworks.base import Framework, Observation, SourceError, narrowest, running_source
 from rnnc._verify.frameworks.widening import Widening, to_double
 
@@ -31,7 +31,7 @@ class Adapter(Framework):
         tensors = (*self._source.parameters(), *self._source.buffers())
         self._device = tensors[0].device if tensors else torch.device("cpu")
         types = [x.dtype for x in tensors if x.is_floating_point()]
-        self.dtype, self._is_wide = narrowest(types), False
+        self.dtype, self._is_wide, self.model_name = narrowest(types), False, type(self._source).__name__
         # What to give a float32 port, in the order to try them. None leaves each array its own type.
         self._input_types: list[torch.dtype | None] = [*types[:1], None]
 
@@ -62,26 +62,21 @@ class Adapter(Framework):
         return wide
 
     def run(self, feeds: Mapping[str, Array]) -> list[Array]:
-        chosen = self._program.chosen
-        outputs = (
-            self._chosen(feeds, chosen) if chosen else _at_ports(self._forward(feeds), self._program.results)
-        )
+        if chosen := self._program.chosen:
+            outputs = self._chosen(feeds, chosen)
+        else:
+            outputs = _at_ports(self._forward(feeds), self._program.results)
         if len(outputs) != len(self._program.outputs):
-            raise InputError(
-                "the model's results are not nested as the engine's are; "
-                "pass the model that the engine was compiled from"
-            )
+            raise base.wrong_model("the model's results are not nested as the engine's are")
         if not any(port.squeezed for port in self._program.outputs):
             return outputs
         sizes = bind_sizes(self._program, [x.shape for x in feeds.values()])
         return [self._unsqueezed(index, y, sizes) for index, y in enumerate(outputs)]
 
     def _unsqueezed(self, index: int, y: Array, sizes: dict[str, int]) -> Array:
-        """With the axes that the graph keeps and squeeze() dropped. Sizes read from data are unknown."""
-        shape, axes = (
-            self._program.graph.output_types[index].shape,
-            self._program.outputs[index].squeezed or (),
-        )
+        """Puts back the axes of size 1 that the model's `squeeze()` dropped and the graph keeps."""
+        shape = self._program.graph.output_types[index].shape
+        axes = self._program.outputs[index].squeezed or ()
         unknown = [axis for axis in axes if any(x.name not in sizes for x in dims.symbols(shape[axis]))]
         ones = [axis for axis in axes if axis not in unknown and dims.evaluate(shape[axis], sizes) == 1]
         ones += unknown[: max(len(shape) - y.ndim - len(ones), 0)]
@@ -95,7 +90,8 @@ class Adapter(Framework):
             entered.append(_arrays(arguments))  # copied now, since the layer may work in place
 
         def leave(name: str, module: torch.nn.Module, arguments: Any, result: Any) -> None:
-            observations.append(Observation(name, _arrays(result, unpack=True), entered.pop()))
+            outputs, prefix = _arrays(result, unpack=True), name and f"{name}."
+            observations.append(Observation(name or self.model_name, outputs, entered.pop(), prefix))
 
         with ExitStack() as hooks:
             for name, module in self._model.named_modules():
@@ -104,14 +100,8 @@ class Adapter(Framework):
             self.run(feeds)
         return observations
 
-    def holds(self, layer: str, source: str) -> bool:
-        return not layer or source == layer or source.startswith(f"{layer}.")
-
-    def title(self, layer: str) -> str:
-        return layer or type(self._model).__name__
-
     def _chosen(self, feeds: Mapping[str, Array], names: Sequence[str]) -> list[Array]:
-        """A name is that of an output, or else of a layer, whose last call counts."""
+        """The results that `outputs=` names. A name is an output's, or a layer's, whose last call counts."""
         found: dict[str, list[Array]] = {}
 
         def note(name: str, module: torch.nn.Module, arguments: Any, result: Any) -> None:
@@ -124,19 +114,20 @@ class Adapter(Framework):
             try:
                 found |= {name: _arrays(y) for name, y in _named("", self._forward(feeds))}
             except SourceError:
-                # The engine may have lost an input that only the layers after these need.
-                if not self._lost() or set(names) - set(found):
+                # The layers after these may fail for want of an input that the engine has dropped.
+                if not self._dropped_inputs() or set(names) - set(found):
                     raise
         return [array for name in names for array in found.get(name, ())]
 
-    def _lost(self) -> list[str]:
+    def _dropped_inputs(self) -> list[str]:
+        """The arguments of `forward` that the engine lacks, since its outputs do not need them."""
         kept = {*self._program.arguments.keys, *dict(self._program.pins or ())}
         parameters = inspect.signature(self._model.forward).parameters.values()
         named = (x for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD))
         return [x.name for x in named if self._program.chosen and x.default is x.empty and x.name not in kept]
 
     def _forward(self, feeds: Mapping[str, Array]) -> Any:
-        """Inputs with more digits than their ports hold are rounded only if the model refuses them."""
+        """Calls the model with each float type in turn. Float64 inputs are rounded only as a last resort."""
         is_finer = any(feeds[port.name].dtype != port.dtype for port in self._program.inputs)
         failures = []
         for dtype in dict.fromkeys([None] * is_finer + self._input_types):
@@ -148,21 +139,19 @@ class Adapter(Framework):
 
     def _forward_as(self, feeds: Mapping[str, Array], dtype: torch.dtype | None) -> Any:
         try:
-            return self._forward_with(feeds, dtype, numbers_as_tensors=False)
+            return self._forward_with(feeds, dtype, wraps_numbers=False)
         except SourceError:  # a pinned number may stand for a tensor
             if not self._program.pins:
                 raise
-            return self._forward_with(feeds, dtype, numbers_as_tensors=True)
+            return self._forward_with(feeds, dtype, wraps_numbers=True)
 
     def _forward_with(
-        self, feeds: Mapping[str, Array], dtype: torch.dtype | None, numbers_as_tensors: bool
+        self, feeds: Mapping[str, Array], dtype: torch.dtype | None, wraps_numbers: bool
     ) -> Any:
         def argument(value: Any) -> Any:
             if isinstance(value, tuple):
                 return tuple(map(argument, value))
-            is_tensor = isinstance(value, np.ndarray) or (
-                numbers_as_tensors and isinstance(value, int | float)
-            )
+            is_tensor = isinstance(value, np.ndarray) or (wraps_numbers and isinstance(value, int | float))
             is_double = isinstance(value, np.ndarray) and value.dtype == np.float64
             wanted = None if is_double else dtype or torch.float32
             return self._tensor(np.asarray(value), wanted) if is_tensor else value
@@ -181,7 +170,7 @@ class Adapter(Framework):
         given = nester(self._program.arguments)([self._input(*item, dtype) for item in feeds.items()])
         given = {name: with_pins(name, value) for name, value in given.items()}
         with self._running():
-            return self._call(given | pins | dict.fromkeys(self._lost()))
+            return self._call(given | pins | dict.fromkeys(self._dropped_inputs()))
 
     def _call(self, given: dict[str, Any]) -> Any:
         """By position as far as possible, since forward may take *args."""
@@ -229,7 +218,7 @@ def _named(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _at_ports(value: Any, tree: Tree) -> list[Array]:
-    """Nothing for a part that nests in another way."""
+    """The tensors of a result in the order of the ports, without any part that does not nest as `tree`."""
     items = list(_items(value).values())
     if isinstance(tree, Branch):
         fits = len(items) == len(tree.children)

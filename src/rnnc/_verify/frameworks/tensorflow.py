@@ -5,47 +5,33 @@ from typing import Any
 
 import numpy as np
 
-from rnnc._errors import InputError, UnsupportedError
 from rnnc._importers.tensorflow.graph import Ref
 from rnnc._importers.tensorflow.interface import interface_of
 from rnnc._importers.tensorflow.model import read_model
 from rnnc._ir.program import Program
 from rnnc._ir.types import Array
-from rnnc._verify.frameworks.base import Framework, Observation, SourceError, narrowest, running_source
+from rnnc._verify.frameworks import base
+from rnnc._verify.frameworks.base import Framework, Observation, narrowest, running_source
 
 
 class Adapter(Framework):
     name = "TensorFlow"
 
     def __init__(self, model: Any, program: Program) -> None:
-        try:
-            import tensorflow as tf
-        except ImportError:
-            raise UnsupportedError(
-                "verifying a TensorFlow model needs TensorFlow; install it with `pip install tensorflow-cpu`"
-            ) from None
-        self._tf, self._model = tf.compat.v1, read_model(model)
-        self._pins = {name: np.asarray(value) for name, value in program.pins or ()}
+        tf = base.required("tensorflow", "a TensorFlow model", "tensorflow-cpu")
+        self._tf, self._model, self._program = tf.compat.v1, read_model(model), program
         given = [*self._pins, *(port.name for port in program.inputs)]
         self._interface = interface_of(self._model, program.chosen, given)
         ours, theirs = [port.name for port in program.outputs], list(self._interface.outputs)
         if ours != theirs or not set(self._interface.inputs) <= set(given):
-            raise InputError(
+            raise base.wrong_model(
                 f"the engine takes {given} and gives {ours}, but the model takes "
-                f"{list(self._interface.inputs)} and gives {theirs}; pass the model that it was compiled from"
+                f"{list(self._interface.inputs)} and gives {theirs}"
             )
-        try:
-            with running_source():
-                self._session = self._open()
-        except SourceError as error:
-            raise UnsupportedError(
-                f"TensorFlow cannot load the model, so it is no reference: {error}"
-            ) from None
-        definition = self._session.graph.as_graph_def()
-        nodes = [
-            *definition.node,
-            *(x for function in definition.library.function for x in function.node_def),
-        ]
+        with base.loading(self.name):
+            self._session = self._open()
+        graph = self._session.graph.as_graph_def()
+        nodes = [*graph.node, *(x for function in graph.library.function for x in function.node_def)]
         types = {value.type for node in nodes for value in node.attr.values() if value.type}
         self.dtype = narrowest(tf.as_dtype(code).name for code in types)
 
@@ -55,7 +41,8 @@ class Adapter(Framework):
     def observe(self, feeds: Mapping[str, Array]) -> Iterable[Observation]:
         function, graph = self._interface.function, self._session.graph
         plan = function.plan(function.results)
-        # A TF1 loop or branch is no node to TensorFlow, so its results are read from the copies of them.
+        # The importer makes one node of a TF1 loop or branch. TensorFlow has no such node, so the results
+        # are read from the Identity nodes that copy them.
         copies = {node.inputs[0]: Ref(node.name) for node in plan.nodes if node.op == "Identity"}
         own = {operation.name for operation in graph.get_operations()}
         layers: dict[str, list[Ref]] = {}
@@ -65,17 +52,15 @@ class Adapter(Framework):
             layers[node.name] = [ref for ref in refs if self._is_number(ref)]
         wanted = [ref for refs in layers.values() for ref in refs]
         arrays = dict(zip(wanted, self._fetch(wanted, feeds)))
-        self._bodies = {node.name for node in plan.nodes if node.op.endswith(("While", "If", "Case", "Call"))}
-        return [Observation(name, [arrays[ref] for ref in refs]) for name, refs in layers.items() if refs]
-
-    def holds(self, layer: str, source: str) -> bool:
-        return source == layer or (layer in self._bodies and source.startswith(f"{layer}/"))
+        for node in plan.nodes:
+            if refs := layers[node.name]:
+                prefix = f"{node.name}/" if node.op.endswith(("While", "If", "Case", "Call")) else None
+                yield Observation(node.name, [arrays[ref] for ref in refs], prefix=prefix)
 
     def _open(self) -> Any:
         tf, model = self._tf, self._model
-        definition = tf.GraphDef.FromString(
-            getattr(model.proto, "graph_def", model.proto).SerializeToString()
-        )
+        stored = getattr(model.proto, "graph_def", model.proto)
+        definition = tf.GraphDef.FromString(stored.SerializeToString())
         with tf.Graph().as_default() as graph:
             for node in definition.node:
                 node.device = ""
@@ -92,13 +77,11 @@ class Adapter(Framework):
         return dtype.is_floating or dtype.is_integer or dtype.is_bool
 
     def _fetch(self, refs: Sequence[Ref], feeds: Mapping[str, Array]) -> list[Array]:
-        model, given, fed = self._model, {**self._pins, **feeds}, {}
+        model, inputs = self._model, self._interface.inputs
         with running_source():
-            for name, item in self._interface.inputs.items():
-                is_spread = name in self._pins and item.shape and not given[name].ndim
-                fed[self._tensor(item.ref)] = (
-                    given[name].reshape([1] * len(item.shape or ())) if is_spread else given[name]
-                )
+            fed = {
+                self._tensor(x.ref): self._array_for(key, x.shape or (), feeds) for key, x in inputs.items()
+            }
             if model.restorer and model.checkpoint is not None:  # each time, as a stateful layer changes it
                 filename = model.proto.saver_def.filename_tensor_name
                 self._session.run(model.restorer, {filename: str(model.checkpoint.prefix)})

@@ -29,10 +29,8 @@ def _topk(input: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sort
 
 
 def _kthvalue(input: torch.Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
-    values, indices = (
-        y.narrow(dim, k - 1, 1) if keepdim else y.select(dim, k - 1) for y in _sort(input, dim)
-    )
-    return torch.return_types.kthvalue((values, indices))
+    picked = (y.narrow(dim, k - 1, 1) if keepdim else y.select(dim, k - 1) for y in _sort(input, dim))
+    return torch.return_types.kthvalue(tuple(picked))
 
 
 def _median(input: torch.Tensor, dim: int | None = None, keepdim: bool = False) -> Any:

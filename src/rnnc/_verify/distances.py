@@ -1,4 +1,4 @@
-"""How far one array is from another, and what to hold that against."""
+"""How far one array is from another, and the scale on which to measure that."""
 
 from collections.abc import Sequence
 
@@ -6,24 +6,24 @@ import numpy as np
 
 from rnnc._ir.types import Array
 
-_SAMPLES = 32  # of a channel, from one run
-_ENOUGH = 12  # samples for a run to be measured by itself
+_SAMPLES = 32  # the values of a channel that are sampled from one run
+_ENOUGH = 12  # with fewer samples than this, a channel's spread is measured over other runs too
 _LEAST_GAPS = 3
 _ULPS = 4
 
 
 def magnitude(array: Array) -> float:
-    """The largest finite one."""
-    return float(sizes(array).max(initial=0))
+    """The largest absolute value that is finite."""
+    return float(magnitudes(array).max(initial=0))
 
 
-def sizes(array: Array) -> Array:
+def magnitudes(array: Array) -> Array:
     """Absolute values, with zero for NaN and infinity."""
     return np.where(np.isfinite(array), np.abs(array, dtype=np.float64), 0)
 
 
 def differences(got: Array, expected: Array) -> Array:
-    """Zero where both have the same NaN or infinity, and infinite where only one has it."""
+    """Absolute differences: zero where both have the same NaN or infinity, infinite where only one has."""
     with np.errstate(all="ignore"):
         apart = np.abs(got.astype(np.float64) - expected.astype(np.float64))
     if expected.dtype.kind != "f":  # large integers may be equal as floats
@@ -38,7 +38,7 @@ def are_alike(got: Array, expected: Array) -> bool:
 
 
 def last_digits(dtype: str) -> float:
-    """The share of a number that a few roundings change."""
+    """The relative error of a few roundings."""
     return _ULPS * float(np.finfo(dtype).eps)
 
 
@@ -56,9 +56,10 @@ def variation(array: Array, channel_axes: Sequence[int] = (), others: Sequence[A
     if samples.shape[1] < _ENOUGH:
         samples = np.hstack([samples, *(_by_channel(x, channel_axes, _ENOUGH) for x in others if x.size)])
     spread, middle = _spread_and_middle(samples)
-    own = sizes(array)
+    own = magnitudes(array)
     if np.isnan(spread).any():
-        # A channel with too few values is held to the least of the measures that remain.
+        # A channel with too few distinct values has no spread. It gets the least of its own middle, the
+        # spread of the whole array, and the array's median magnitude.
         across = _spread_and_middle(_by_channel(samples, ()))[0][0]
         usual = _median(np.where(samples == 0, np.nan, np.abs(samples)).reshape(1, -1))[0]
         spread = np.where(np.isnan(spread), np.fmin(np.abs(middle), np.fmin(across, usual)), spread)
@@ -67,10 +68,10 @@ def variation(array: Array, channel_axes: Sequence[int] = (), others: Sequence[A
 
 
 def allowance(expected: Array, tolerance: float) -> Array:
-    """For an array whose channels are not known. Integers and booleans must be equal."""
+    """The difference allowed in each element, for an array whose channel axes are not known."""
     if expected.dtype.kind != "f":
         return np.zeros(expected.shape)
-    return tolerance * variation(expected) + min(last_digits("float32"), tolerance) * sizes(expected)
+    return tolerance * variation(expected) + min(last_digits("float32"), tolerance) * magnitudes(expected)
 
 
 def within(got: Array, expected: Array, allowed: Array) -> bool:
@@ -105,3 +106,7 @@ def _median(rows: Array) -> Array:
     """The lower median of the numbers in each row."""
     position = np.maximum((~np.isnan(rows)).sum(1) - 1, 0) // 2
     return np.sort(rows, axis=1)[np.arange(len(rows)), position]
+
+
+def has_numbers(array: Array) -> bool:
+    return bool(np.isfinite(array).any())

@@ -1,4 +1,7 @@
-"""The values and sizes at which a graph acts differently, read from its own constants."""
+"""Boundary values for testing: the numbers and sizes at which a graph acts differently.
+
+They are read from the graph's own constants, by following each input to the comparisons that it reaches.
+"""
 
 from __future__ import annotations
 
@@ -25,13 +28,15 @@ _MOVERS = (ops.Broadcast, ops.Concat, ops.Pad, ops.Reshape, ops.Slice, ops.Trans
 _CASTS = ("to_int", "to_float", "to_double", "round_half", "round_bfloat")
 _COMPARISONS = ("eq", "ne", "lt", "le", "min", "max")
 
-# (origin, offset): the elements of the input at that position, or positions along the axis of that name,
-# each plus the offset.
+# Where a value's elements come from, as pairs (origin, offset). An int origin is the position of an input,
+# and a str is the name of an axis, whose indices the value holds. The offset has been added to them.
 _Origins: TypeAlias = frozenset[tuple[int | str, int]]
 
 
 @dataclass(frozen=True)
 class _Facts:
+    """What is known of one value of the graph."""
+
     origins: _Origins = frozenset()
     constants: tuple[float, ...] = ()  # the distinct elements of a small constant
     gain: float = 1.0  # the constant factors that it has been multiplied by
@@ -47,7 +52,7 @@ class Range:
     is_length: bool
 
 
-class Landmarks:
+class Boundaries:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.ranges: list[Range] = []
@@ -59,11 +64,11 @@ class Landmarks:
     def sizes(self) -> dict[tuple[str, int], set[int]]:
         """For each input's axis, the sizes after which the graph or its guards act differently."""
         found = defaultdict(set, {name: set(sizes) for name, sizes in self._positions.items()})
-        turning = {guard.left - guard.right for guard in self.program.guards if not guard.exact}
+        differences = {guard.left - guard.right for guard in self.program.guards if not guard.exact}
         for call in {call for size in _sizes_in(self.program.graph) for call in _calls(size)}:
-            turning.add(call.left - call.right)
-        for size in turning:
-            if len(names := [item.name for item in dims.symbols(size)]) == 1:
+            differences.add(call.left - call.right)
+        for size in differences:
+            if len(names := list(symbol_names(size))) == 1:
                 with np.errstate(all="ignore"):
                     signs = compute(size, {names[0]: SEARCHED}) >= 0
                 found[names[0]].update(SEARCHED[:-1][signs[1:] != signs[:-1]][:2].tolist())
@@ -101,32 +106,30 @@ class Landmarks:
         return [facts[value] for value in graph.outputs]
 
     def _note(self, variable: _Facts, constants: Sequence[float], is_float: bool) -> None:
+        """Records that `variable` is compared with each of `constants`."""
         if is_float:
             self.thresholds.update(abs(x) / gain for x in constants for gain in (1, variable.gain))
         for origin, offset in variable.origins:
             if isinstance(origin, int):
-                self.values[self.program.inputs[origin].name].update(
-                    x - offset if offset else x for x in constants
-                )
+                name = self.program.inputs[origin].name
+                self.values[name].update(x - offset if offset else x for x in constants)
             else:
                 self._positions[origin].update(int(x) - offset + 1 for x in constants if x < len(SEARCHED))
 
 
 def _passed_on(node: Node, given: Sequence[_Facts]) -> _Facts:
+    """The facts about a node's result, from those about its operands."""
     op = node.op
     function = getattr(op, "function", "")
     match op:
         case ops.Constant(array):
-            return _Facts(constants=_few(stored_elements(array)))
+            return _Facts(constants=_distinct_elements(stored_elements(array)))
         case ops.Iota(size) | ops.Size(size):
-            return _Facts(frozenset((item.name, 0) for item in dims.symbols(size)))
+            return _Facts(frozenset((name, 0) for name in symbol_names(size)))
     if isinstance(op, ops.Take | ops.Broadcast | ops.Reshape) or function in _CASTS:
         return given[0]
-    if (
-        isinstance(op, _MOVERS)
-        or function == "select"
-        or (isinstance(op, ops.Reduce) and function in ("max", "min"))
-    ):
+    picks = function == "select" or (isinstance(op, ops.Reduce) and function in ("max", "min"))
+    if picks or isinstance(op, _MOVERS):
         return _Facts(frozenset().union(*(x.origins for x in given)), gain=min(x.gain for x in given))
     if isinstance(op, ops.Elementwise) and function in ("mul", "div"):
         for x, factor in (given, given[::-1])[: 1 + (function == "mul")]:
@@ -145,13 +148,13 @@ def _passed_on(node: Node, given: Sequence[_Facts]) -> _Facts:
 
 
 def _replaces_nan(graph: Graph, comparison: Node) -> bool:
-    """As `where(x != x, 0, x)` does."""
+    """Whether the comparison is the test in `where(x != x, 0, x)`."""
     x, other = comparison.inputs
     users = graph.users[comparison.outputs[0]]
     return x is other and any(user.op == ops.Elementwise("select") for user in users)
 
 
-def _few(array: Array) -> tuple[float, ...]:
+def _distinct_elements(array: Array) -> tuple[float, ...]:
     if array.size > _MOST_CONSTANTS or array.dtype == bool:
         return ()
     return tuple(set(array[np.isfinite(array)].tolist()))
@@ -172,3 +175,7 @@ def _calls(size: Dim) -> Iterator[dims.Call]:
                 yield atom
                 yield from _calls(atom.left)
                 yield from _calls(atom.right)
+
+
+def symbol_names(*sizes: Dim) -> set[str]:
+    return {item.name for item in dims.symbols(*sizes)}
