@@ -118,6 +118,7 @@ def test_convolutional_lstm(keras, tmp_path):
     outputs = [
         layers.ConvLSTM2D(3, (3, 2), strides=(2, 1), return_sequences=True, return_state=True)(x),
         layers.Bidirectional(layers.ConvLSTM1D(2, 2, padding="same", return_sequences=True))(line),
+        layers.ConvLSTM1D(3, 2, activation="softmax", return_state=True)(line),  # over the channels
     ]
     check(keras.Model(x, flatten(outputs)), tmp_path, floats(2, 3, 5, 6, 2))
 

@@ -69,5 +69,9 @@ _BY_NAME: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def activate(activation: Activation, x: Tensor) -> Tensor:
-    return _BY_NAME[activation[0]](x, *activation[1:])
+# One step of a cell also takes any function, which a named layer could not record.
+AnyActivation: TypeAlias = Activation | Callable[[Tensor], Tensor]
+
+
+def activate(activation: AnyActivation, x: Tensor) -> Tensor:
+    return activation(x) if callable(activation) else _BY_NAME[activation[0]](x, *activation[1:])

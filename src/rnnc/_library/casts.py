@@ -1,4 +1,4 @@
-"""Casts as importers need them: to the types that a graph lacks, and from Python's doubles."""
+"""Keeping Python's floats, which are doubles, from turning a float32 model into a float64 one."""
 
 from rnnc import _trace as t
 from rnnc._ir.graph import Value
@@ -63,7 +63,7 @@ def _is_from_doubles(value: Value, depth: int = 3) -> bool:
 
 
 def _uncaptured(value: Value) -> Value:
-    """What a loop's body has captured, as the graph outside knows it."""
+    """The value in an outer graph that an input of a loop's body stands for; else `value` itself."""
     builder: Builder | None = current()
     while value.node is None and builder is not None:
         value = next((outer for outer, inner in builder.captures.items() if inner is value), value)
@@ -79,7 +79,7 @@ def _function_of(x: Tensor) -> tuple[str, list[Tensor]]:
 
 
 def _in_float32(y: Tensor) -> Tensor | None:
-    """`y` without float64, if it rounds one operation on numbers that float32 holds."""
+    """`y` computed in float32, if it is one operation on exact float32 numbers, rounded; else None."""
     function, operands = _function_of(y)
     if function != "to_float":
         return None

@@ -1,7 +1,7 @@
 """Convolutions of any rank on [batch, channels, *space], as windows and a product."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from rnnc import _trace as t
 from rnnc._ir import dims
@@ -34,10 +34,8 @@ def conv(
     groups: int = 1,
 ) -> Tensor:
     """`weight` is [outputs, channels / groups, *kernel]."""
-    x = _with_channels(x, weight, weight.shape[1] * groups)
-    operands = {"x": x, "weight": weight, "bias": bias}
-    layout = {"strides": tuple(strides), "padding": tuple(map(tuple, padding)), "dilations": tuple(dilations)}
-    return t.composite("conv", _conv, operands, groups=groups, **layout)[0]
+    operands = {"x": _with_channels(x, weight, weight.shape[1] * groups), "weight": weight, "bias": bias}
+    return t.composite("conv", _conv, operands, groups=groups, **geometry(strides, padding, dilations))[0]
 
 
 def conv_transpose(
@@ -54,13 +52,16 @@ def conv_transpose(
     """`weight` is [channels, outputs / groups, *kernel]. `padding` is cut from the full result.
 
     A negative width lengthens the result instead, which is how output padding is given.
-    Layers in files of format 1 lack `skips_zeros`: all their phases share one convolution, filled with zeros.
+    `skips_zeros=False` builds the body that engine files of format 1 hold, so that it is recognised there.
     """
-    x = _with_channels(x, weight, weight.shape[0])
-    operands = {"x": x, "weight": weight, "bias": bias}
-    layout = {"strides": tuple(strides), "padding": tuple(map(tuple, padding)), "dilations": tuple(dilations)}
-    method = {"skips_zeros": True} if skips_zeros else {}
-    return t.composite("conv_transpose", _conv_transpose, operands, groups=groups, **layout, **method)[0]
+    operands = {"x": _with_channels(x, weight, weight.shape[0]), "weight": weight, "bias": bias}
+    options = geometry(strides, padding, dilations) | ({"skips_zeros": True} if skips_zeros else {})
+    return t.composite("conv_transpose", _conv_transpose, operands, groups=groups, **options)[0]
+
+
+def geometry(strides: Sequence[int], padding: Padding, dilations: Sequence[int]) -> dict[str, Any]:
+    """As the attributes of a named layer, which must be hashable."""
+    return {"strides": tuple(strides), "padding": tuple(map(tuple, padding)), "dilations": tuple(dilations)}
 
 
 def _with_channels(x: Tensor, weight: Tensor, channels: Dim) -> Tensor:
@@ -106,9 +107,10 @@ def _conv_transpose(
     groups: int,
     skips_zeros: bool = False,
 ) -> list[Tensor]:
-    """Plain convolutions compute the `stride` interleaved phases of the result as further channels.
+    """With a stride of s, every s-th place of the result (a *phase*) is a plain convolution of `x`.
 
-    Phases that read other offsets get a convolution of their own, since a weight of zero would pass on a NaN.
+    The phases are computed as further channels, and then interleaved. Those that read other offsets get a
+    convolution of their own: filling the gaps with zero weights would spread a NaN in `x`.
     """
     channels, outputs, *kernel = weight.shape
     rank = len(kernel)
@@ -128,9 +130,8 @@ def _conv_transpose(
             phases = taps.shape[4::2]
             # [groups, inputs, outputs, (tap, phase) per axis] to [groups * phases * outputs, inputs, *taps]
             taps = t.transpose(taps, [0, *range(4, 3 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2)])
-            (y,) = _conv(
-                x, t.reshape(taps, [-1, *taps.shape[2 + rank :]]), None, [1] * rank, widths, steps, groups
-            )
+            weights = t.reshape(taps, [-1, *taps.shape[2 + rank :]])
+            (y,) = _conv(x, weights, None, [1] * rank, widths, steps, groups)
             return t.reshape(y, [x.shape[0], groups, *phases, outputs, *y.shape[2:]])
         axis, stride, parts, done = 3 + 2 * index, strides[index], [], 0
         whole = _Run(0, stride, taps.shape[axis] - 1, taps.shape[axis], 1)

@@ -13,9 +13,7 @@ _LONGEST = 4096  # the basis grows with the square of the length
 def fourier_basis(length: int, parts: int, onesided: int, inverse: int = 0) -> Array:
     """[samples, parts, bins, parts of the result], in float64."""
     if not 0 < length <= _LONGEST:
-        raise UnsupportedError(
-            f"a transform of length {length} is not compiled; use frames of at most {_LONGEST}"
-        )
+        raise UnsupportedError(f"a transform of length {length} is too long; use frames of up to {_LONGEST}")
     turns = np.outer(np.arange(length), np.arange(length)) % length / length
     waves = np.exp(2j * np.pi * turns) / length if inverse else np.exp(-2j * np.pi * turns)
     half = np.arange(length // 2 + 1)

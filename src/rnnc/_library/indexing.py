@@ -21,22 +21,22 @@ _RANKED_UP_TO = 32  # an axis this short is sorted by comparing all pairs, howev
 Box: TypeAlias = list[tuple[Dim, Dim]]  # (start, count) for each leading axis
 
 
-def gather(x: Tensor, positions: Operand, axis: int = 0, *, wrap: bool = True, what: str = "index") -> Tensor:
-    """`take`, which reads a few constant runs as slices."""
+def gather(x: Tensor, positions: Operand, axis: int = 0, *, wrap: bool = True) -> Tensor:
+    """`take`, but constant positions that form a few consecutive runs are read as slices."""
     axis, positions = t.axis_of(axis, x.ndim), t.as_tensor(positions)
     known = positions.known
     if known is not None and known.dtype.kind == "i" and known.size > 1 and x.known is None:
         flat = known.ravel()
         runs = np.split(flat, np.flatnonzero((np.diff(flat) != 1) | (flat[1:] == 0)) + 1)
         if 1 < len(runs) <= _MOST_RUNS and len(runs) < flat.size:
-            joined = t.concatenate([t.take(x, run, axis, wrap=wrap, what=what) for run in runs], axis)
+            joined = t.concatenate([t.take(x, run, axis, wrap=wrap) for run in runs], axis)
             return t.reshape(joined, replaced(x.shape, axis, *known.shape))
-    return t.take(x, positions, axis, wrap=wrap, what=what)
+    return t.take(x, positions, axis, wrap=wrap)
 
 
 def gather_at(x: Tensor, indices: Sequence[Operand], *, wrap: bool = True) -> Tensor:
     """NumPy's x[i, j, ...]: one tensor of positions for each leading axis, broadcast together."""
-    columns, grid = _columns(x, indices)
+    columns, grid = _broadcast_indices(x, indices)
     rest = x.shape[len(columns) :]
     if (box := _box(columns, grid)) is not None:
         for axis, (start, count) in enumerate(box):
@@ -55,7 +55,7 @@ def scatter_at(
     """A copy of `x` with x[i, j, ...] set to, or combined by "add", "mul", "max" or "min" with, `updates`."""
     if x.dtype == t.BOOL and combine != "set":
         return scatter_at(t.cast(x, t.INT), indices, updates, combine, wrap=wrap) != 0
-    columns, grid = _columns(x, indices)
+    columns, grid = _broadcast_indices(x, indices)
     rest = x.shape[len(columns) :]
     updates = t.broadcast_to(t.as_tensor(updates, x.dtype), (*grid, *rest))
     if (box := _box(columns, grid)) is not None:
@@ -94,9 +94,8 @@ def scatter_along_axis(
     """torch.scatter. `updates` broadcasts to the shape of `positions`."""
     order, indices = _along(x, positions, t.axis_of(axis, x.ndim))
     updates = t.transpose(t.broadcast_to(updates, positions.shape), order)
-    return t.transpose(
-        scatter_at(t.transpose(x, order), indices, updates, combine, wrap=wrap), _inverse(order)
-    )
+    scattered = scatter_at(t.transpose(x, order), indices, updates, combine, wrap=wrap)
+    return t.transpose(scattered, _inverse(order))
 
 
 def update_slice(x: Tensor, block: Tensor, starts: Sequence[Dim], combine: str = "set") -> Tensor:
@@ -107,9 +106,8 @@ def update_slice(x: Tensor, block: Tensor, starts: Sequence[Dim], combine: str =
             return block if combine == "set" else apply(combine, x, block)
         start, end = starts[axis], starts[axis] + block.shape[axis]
         middle = write(piece(x, axis, start, block.shape[axis]), axis + 1)
-        return t.concatenate(
-            [piece(x, axis, 0, start), middle, piece(x, axis, end, x.shape[axis] - end)], axis
-        )
+        before, after = piece(x, axis, 0, start), piece(x, axis, end, x.shape[axis] - end)
+        return t.concatenate([before, middle, after], axis)
 
     return write(x, 0)
 
@@ -219,7 +217,7 @@ def tile(x: Tensor, repeats: Sequence[Dim]) -> Tensor:
     return t.reshape(t.broadcast_to(spread, [size for pair in pairs for size in pair]), shape)
 
 
-def _columns(x: Tensor, indices: Sequence[Operand]) -> tuple[list[Tensor], dims.Shape]:
+def _broadcast_indices(x: Tensor, indices: Sequence[Operand]) -> tuple[list[Tensor], dims.Shape]:
     columns = [t.as_tensor(index) for index in indices]
     if not 0 < len(columns) <= x.ndim or any(column.dtype != t.INT for column in columns):
         raise IllTypedError(f"{x.type} cannot be indexed by {[str(column.type) for column in columns]}")
@@ -228,7 +226,7 @@ def _columns(x: Tensor, indices: Sequence[Operand]) -> tuple[list[Tensor], dims.
 
 
 def _offsets(x: Tensor, columns: Sequence[Tensor], wrap: bool) -> Tensor:
-    """Positions among the merged leading axes. Each axis is checked alone, since the sum can hide a fault."""
+    """Positions in the flattened leading axes. Each axis is checked alone, since a sum can hide a fault."""
     total: Tensor | None = None
     for column, size in zip(columns, x.shape):
         core = unstretched(column)
@@ -241,7 +239,7 @@ def _offsets(x: Tensor, columns: Sequence[Tensor], wrap: bool) -> Tensor:
     return t.broadcast_to(total, columns[0].shape)
 
 
-def _core(positions: Tensor) -> Tensor:
+def _without_repeats(positions: Tensor) -> Tensor:
     """`positions` with size 1 on each axis along which it is known not to change."""
     core = unstretched(positions)
     known = core.known
@@ -274,7 +272,7 @@ def _box(columns: Sequence[Tensor], grid: dims.Shape) -> Box | None:
     box: Box = []
     walked = []
     for column in columns:
-        core = _core(column)
+        core = _without_repeats(column)
         if (start := _run_start(core)) is None:
             return None
         box.append((start, core.type.size))
@@ -295,13 +293,15 @@ def _unstacked(positions: Tensor) -> list[Tensor]:
 
 
 def _along(x: Tensor, positions: Tensor, axis: int) -> tuple[list[int], list[Tensor]]:
-    """An order of axes that puts last those which move whole, and the positions on the others."""
+    """Turns `positions` along one axis into an index for `gather_at`, and an order of axes to go with it.
+
+    Axes along which the positions do not vary need no index, and come last in that order.
+    """
     if positions.ndim != x.ndim:
         raise IllTypedError(f"positions {positions.type} must have as many axes as {x.type}")
-    core = _core(positions)
-    whole = [
-        a for a in range(x.ndim) if a != axis and core.shape[a] == 1 and positions.shape[a] == x.shape[a]
-    ]
+    core = _without_repeats(positions)
+    others = (a for a in range(x.ndim) if a != axis)
+    whole = [a for a in others if core.shape[a] == 1 and positions.shape[a] == x.shape[a]]
     indexed = [a for a in range(x.ndim) if a not in whole]
     grid = [positions.shape[a] for a in indexed]
     chosen = t.broadcast_to(t.squeeze(core, *whole), grid)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rnnc import _trace as t
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
-from rnnc._library.convolution import Padding, sliding_windows
+from rnnc._library.convolution import Padding, geometry, sliding_windows
 from rnnc._trace import Tensor
 
 
@@ -26,18 +26,8 @@ def pool(
     With `ceil_mode` a last, partial window is kept, unless it would start beyond the input.
     `count_padding` makes an average divide by the padding too, though never by what `ceil_mode` adds.
     """
-    return t.composite(
-        "pool",
-        _pool,
-        {"x": x},
-        kind=kind,
-        kernel=tuple(kernel),
-        strides=tuple(strides),
-        padding=tuple(map(tuple, padding)),
-        dilations=tuple(dilations),
-        ceil_mode=ceil_mode,
-        count_padding=count_padding,
-    )[0]
+    layout = {"kind": kind, "kernel": tuple(kernel), **geometry(strides, padding, dilations)}
+    return t.composite("pool", _pool, {"x": x}, **layout, ceil_mode=ceil_mode, count_padding=count_padding)[0]
 
 
 def _pool(
@@ -54,9 +44,8 @@ def _pool(
     if ceil_mode:
         for axis, (before, after) in enumerate(padding):
             size, stride, span = x.shape[2 + axis], strides[axis], dilations[axis] * (kernel[axis] - 1) + 1
-            last = dims.minimum(
-                dims.ceildiv(size + before + after - span, stride), (size + before - 1) // stride
-            )
+            last = dims.ceildiv(size + before + after - span, stride)
+            last = dims.minimum(last, (size + before - 1) // stride)  # no window starts beyond the input
             widths[axis] = (before, dims.maximum(last * stride + span - size - before, after))
 
     def fold(function: str, padded: Tensor) -> Tensor:

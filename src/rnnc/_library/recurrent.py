@@ -6,11 +6,15 @@ state and gives zeros. `clip` bounds the sum that enters each gate's activation.
 """
 
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from rnnc import _trace as t
 from rnnc._ir.dims import Dim
-from rnnc._library.activations import Activation, activate
+from rnnc._library.activations import Activation, AnyActivation, activate
 from rnnc._trace import Tensor
+
+# `cell(x, *state)` gives the next state, whose first item is the output; or the output, and then the state.
+Cell: TypeAlias = Callable[..., Sequence[Tensor]]
 
 SIGMOID: Activation = ("sigmoid",)
 TANH: Activation = ("tanh",)
@@ -22,21 +26,20 @@ def length_mask(lengths: Tensor, steps: Dim, shortest: int = 0) -> Tensor:
     return t.expand_dims(t.arange(steps), 1) < lengths
 
 
-def recur(
-    cell: Callable[..., Sequence[Tensor]],
-    x: Tensor,
-    state: Sequence[Tensor],
-    mask: Tensor | None,
-    reverse: bool,
-) -> list[Tensor]:
-    """Runs `cell(x, *state) -> state` over time. Gives the first state at each step, then the last states."""
+def where_rows(live: Tensor, x: Tensor, otherwise: t.Operand) -> Tensor:
+    """`where`, for a condition that covers the leading axes of `x`."""
+    return t.where(t.expand_dims(live, *range(live.ndim, x.ndim)), x, otherwise)
+
+
+def recur(cell: Cell, x: Tensor, state: Sequence[Tensor], mask: Tensor | None, reverse: bool) -> list[Tensor]:
+    """Runs a cell over time. Gives its output at each step, and then its last state."""
 
     def step(old: list[Tensor], items: list[Tensor]) -> tuple[Sequence[Tensor], list[Tensor]]:
-        new = cell(items[0], *old)
+        results = cell(items[0], *old)
+        y, new = results[0], results[-len(old) :]
         if mask is None:
-            return new, [new[0]]
-        live = t.expand_dims(items[1], 1)
-        return [t.where(live, a, b) for a, b in zip(new, old)], [t.where(live, new[0], 0)]
+            return new, [y]
+        return [where_rows(items[1], a, b) for a, b in zip(new, old)], [where_rows(items[1], y, 0)]
 
     final, (y,) = t.scan(step, state, [x] if mask is None else [x, mask], reverse=reverse)
     return [y, *final]
@@ -64,18 +67,11 @@ def lstm(
     `projection` is [hidden, width]. `activations` are for the gates, the candidate and the cell's output.
     `cell_clip` bounds the stored cell. `coupled` sets f = 1 - i.
     """
-    x, (h, c), mask = _fitted(x, weight, [(h, recurrent.shape[0]), (c, recurrent.shape[1] // 4)], mask)
+    x, (h, c), mask = _with_shapes(x, weight, [(h, recurrent.shape[0]), (c, recurrent.shape[1] // 4)], mask)
     operands = {"x": x, "h": h, "c": c, "weight": weight, "recurrent": recurrent, "bias": bias}
-    return t.composite(
-        "lstm",
-        _lstm,
-        {**operands, "peepholes": peepholes, "projection": projection, "mask": mask},
-        reverse=reverse,
-        activations=tuple(activations),
-        clip=clip,
-        cell_clip=cell_clip,
-        coupled=coupled,
-    )
+    optional = {"peepholes": peepholes, "projection": projection, "mask": mask}
+    options = {"activations": tuple(activations), "clip": clip, "cell_clip": cell_clip, "coupled": coupled}
+    return t.composite("lstm", _lstm, {**operands, **optional}, reverse=reverse, **options)
 
 
 def lstm_step(
@@ -87,7 +83,7 @@ def lstm_step(
     bias: Tensor | None = None,
     peepholes: Tensor | None = None,
     projection: Tensor | None = None,
-    activations: Sequence[Activation] = (SIGMOID, TANH, TANH),
+    activations: Sequence[AnyActivation] = (SIGMOID, TANH, TANH),
     clip: float | None = None,
     cell_clip: float | None = None,
     coupled: bool = False,
@@ -101,14 +97,15 @@ def lstm_gates(
     sums: Tensor,
     c: Tensor,
     peepholes: Tensor | None,
-    activations: Sequence[Activation],
+    activations: Sequence[AnyActivation],
     clip: float | None,
     cell_clip: float | None = None,
     coupled: bool = False,
+    axis: int = -1,
 ) -> list[Tensor]:
-    """The next h and c, from the gates' summed products and biases."""
+    """The next h and c, from the gates' summed products and biases, which lie along `axis`."""
     gate, candidate, output = activations
-    i, f, g, o = t.split(sums, 4)
+    i, f, g, o = t.split(sums, 4, axis)
     peeps = None if peepholes is None else t.split(peepholes, 3)
     if peeps:
         i, f = i + peeps[0] * c, f + peeps[1] * c
@@ -134,17 +131,11 @@ def gru(
     clip: float | None = None,
 ) -> list[Tensor]:
     """Gives y and h. Gates are ordered r z n, and z weights the old state."""
-    x, (h,), mask = _fitted(x, weight, [(h, recurrent.shape[0])], mask)
+    x, (h,), mask = _with_shapes(x, weight, [(h, recurrent.shape[0])], mask)
     operands = {"x": x, "h": h, "weight": weight, "recurrent": recurrent, "bias": bias}
-    return t.composite(
-        "gru",
-        _gru,
-        {**operands, "recurrent_bias": recurrent_bias, "mask": mask},
-        reverse=reverse,
-        reset_after=reset_after,
-        activations=tuple(activations),
-        clip=clip,
-    )
+    optional = {"recurrent_bias": recurrent_bias, "mask": mask}
+    options = {"reset_after": reset_after, "activations": tuple(activations), "clip": clip}
+    return t.composite("gru", _gru, {**operands, **optional}, reverse=reverse, **options)
 
 
 def gru_step(
@@ -155,7 +146,7 @@ def gru_step(
     bias: Tensor | None = None,
     recurrent_bias: Tensor | None = None,
     reset_after: bool = True,
-    activations: Sequence[Activation] = (SIGMOID, TANH),
+    activations: Sequence[AnyActivation] = (SIGMOID, TANH),
     clip: float | None = None,
 ) -> list[Tensor]:
     gate, candidate = activations
@@ -185,7 +176,7 @@ def rnn(
     clip: float | None = None,
 ) -> list[Tensor]:
     """Gives y and h."""
-    x, (h,), mask = _fitted(x, weight, [(h, recurrent.shape[0])], mask)
+    x, (h,), mask = _with_shapes(x, weight, [(h, recurrent.shape[0])], mask)
     operands = {"x": x, "h": h, "weight": weight, "recurrent": recurrent, "bias": bias, "mask": mask}
     return t.composite("rnn", _rnn, operands, reverse=reverse, activation=activation, clip=clip)
 
@@ -196,13 +187,15 @@ def rnn_step(
     weight: Tensor,
     recurrent: Tensor,
     bias: Tensor | None = None,
-    activation: Activation = TANH,
+    activation: AnyActivation = TANH,
     clip: float | None = None,
 ) -> list[Tensor]:
     return [activate(activation, _bounded(_linear(x, weight, bias) + h @ recurrent, clip))]
 
 
-def _over_time(step: Callable[..., Sequence[Tensor]], *states: str) -> Callable[..., list[Tensor]]:
+def _over_time(step: Cell, *states: str) -> Callable[..., list[Tensor]]:
+    """The body of a named layer, from its step function and the names of the operands that are its state."""
+
     def body(x: Tensor, mask: Tensor | None, reverse: bool, **rest: Tensor) -> list[Tensor]:
         initial = [rest.pop(name) for name in states]
         return recur(lambda *arguments: step(*arguments, **rest), x, initial, mask, reverse)
@@ -213,16 +206,13 @@ def _over_time(step: Callable[..., Sequence[Tensor]], *states: str) -> Callable[
 _lstm, _gru, _rnn = _over_time(lstm_step, "h", "c"), _over_time(gru_step, "h"), _over_time(rnn_step, "h")
 
 
-def _fitted(
+def _with_shapes(
     x: Tensor, weight: Tensor, states: Sequence[tuple[Tensor, Dim]], mask: Tensor | None
 ) -> tuple[Tensor, list[Tensor], Tensor | None]:
     x = t.with_shape(x, [None, None, weight.shape[0]], f"the layer takes {weight.shape[0]} features per step")
     fitted = [t.with_shape(s, [x.shape[1], width], "a state has a row per sequence") for s, width in states]
-    return (
-        x,
-        fitted,
-        None if mask is None else t.with_shape(mask, x.shape[:2], "each sequence has one length"),
-    )
+    mask = None if mask is None else t.with_shape(mask, x.shape[:2], "each sequence has one length")
+    return x, fitted, mask
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -25,7 +25,7 @@ _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "round_prefer_floor": lambda x: t.floor(x) + (x - t.floor(x) - 0.5 > _TIE),
     "round_prefer_ceil": lambda x: t.floor(x) + (x - t.floor(x) - 0.5 >= -_TIE),
 }
-_ELEMENTS_TRIED = 1 << 10  # how float32 rounds repeats with each power of two
+_ELEMENTS_TRIED = 1 << 10  # enough, since the pattern of float32's rounding repeats with each power of two
 
 rounded_product, rounded_quotient, rounded_sum = (
     partial(t.in_double, function) for function in (operator.mul, operator.truediv, operator.add)
@@ -75,7 +75,7 @@ def resize(
 def repeats(
     size: Dim, length: Dim, scale: float | None, source: Callable[[Tensor, Dim, Dim], Tensor]
 ) -> bool:
-    """Whether `source(places, size, length)`, the element for each place, takes each equally often."""
+    """Whether nearest resizing only repeats each element. `source` gives the element for each place."""
     factor = length // size
     if not isinstance(factor, int) or factor * size != length or scale not in (None, factor):
         return False
@@ -117,7 +117,10 @@ def sample(
     if mode == "nearest" and rounding in _ROUNDINGS:
         return read(_ROUNDINGS[rounding](places))
     if mode not in ("linear", "cubic"):
-        raise UnsupportedError(f"resizing in mode {mode!r} with rounding {rounding!r} is not supported")
+        raise UnsupportedError(
+            f"resizing in mode {mode!r} with rounding {rounding!r} is not supported; use linear, cubic, "
+            f"or nearest with one of {list(_ROUNDINGS)}"
+        )
     reach = math.ceil((1 if mode == "linear" else 2) * stretch)
     places = t.promote(places, t.floating(x))[0]
     taps = [t.floor(places) + offset for offset in range(1 - reach, reach + 1)]
@@ -152,7 +155,7 @@ def _scaled_places(coordinates: str, places: Tensor, size: Dim, length: Dim, sca
             return rounded_quotient(places, scale)
         case "align_corners":
             return rounded_quotient(rounded_product(places, size - 1), t.maximum(length - 1, 1))
-    raise UnsupportedError(f"resizing with {coordinates!r} coordinates is not supported")
+    raise UnsupportedError(f"resizing with {coordinates!r} coordinates is not supported; use half_pixel")
 
 
 def _stepped_places(coordinates: str, mode: str, places: Tensor, size: Dim, length: Dim) -> Tensor:

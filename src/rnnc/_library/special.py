@@ -1,4 +1,4 @@
-"""Elementwise functions that the table lacks, right in their tails and at zeros, infinities and NaN."""
+"""Elementwise functions built from the primitives. They are right in their tails, and at 0, inf and NaN."""
 
 import math
 

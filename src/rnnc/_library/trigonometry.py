@@ -1,11 +1,11 @@
-"""Circular and hyperbolic functions that the elementwise table lacks."""
+"""Circular and hyperbolic functions built from the primitives."""
 
 import math
 
 from rnnc import _trace as t
 from rnnc._trace import Tensor
 
-_LARGE = 1e9  # beyond it, 1 is lost beside a square
+_LARGE = 1e9  # from here on, x * x + 1 rounds to x * x
 
 
 def tan(x: Tensor) -> Tensor:

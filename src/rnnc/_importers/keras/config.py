@@ -61,7 +61,7 @@ def decoded(value: Any) -> Any:
 
 
 def read_layer(entry: dict[str, Any], version: Version, depth: int = 0) -> Layer:
-    """`entry` has been `decoded`."""
+    """A layer with all those inside it, from an entry that has been through `decoded`."""
     if depth > limits.NESTING:
         raise limits.too_deep()
     package, _, kind = entry["class_name"].rpartition(">")
@@ -124,6 +124,8 @@ def _network(config: dict[str, Any], layers: list[Layer], version: Version) -> N
 
 
 def _renumbered(tree: Any, late: Collection[str]) -> Any:
+    """Counts the calls of the layers in `late` from 0, where the file counts them from 1."""
+
     def shifted(ref: Any) -> Any:
         is_late = isinstance(ref, Ref) and ref.call[0] in late
         return replace(ref, call=(ref.call[0], ref.call[1] - 1)) if is_late else ref
@@ -149,6 +151,7 @@ def _keras2_call(layer: Layer, node: Any, names: Collection[str]) -> Call:
 
 
 def _with_refs(tree: Any, names: Collection[str]) -> Any:
+    """With a `Ref` for each [layer, call, output] that names one of the layers."""
     if isinstance(tree, dict):
         return {key: _with_refs(item, names) for key, item in tree.items()}
     if not isinstance(tree, list):

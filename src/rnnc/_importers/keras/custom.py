@@ -1,6 +1,5 @@
 """Calling the converters that users register for Keras layers."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +26,7 @@ class LayerView:
 
 
 def converter_for(layer: Layer) -> Callable[..., Any] | None:
+    """The user's converter for the layer's name, its class or its class's name, in that order."""
     keys: list[Any] = [f"keras:{layer.name}"] if layer.kind == "Lambda" or layer.is_operation else []
     if layer.source is not None:
         own = type(layer.source)
@@ -34,7 +34,8 @@ def converter_for(layer: Layer) -> Callable[..., Any] | None:
     if not layer.is_operation:
         keys.append(f"keras:{layer.kind}")
     if layer.source is None and not layer.is_operation:
-        keys += [key for key in custom.registered if _is_layer_class(key) and key.__name__ == layer.kind]  # type: ignore[attr-defined]
+        classes = (key for key in custom.registered if isinstance(key, type) and hasattr(key, "compute_mask"))
+        keys += [key for key in classes if key.__name__ == layer.kind]
     return next((custom.registered[key] for key in keys if key in custom.registered), None)
 
 
@@ -44,11 +45,3 @@ def call_converter(function: Callable[..., Any], layer: Layer, /, *args: Any, **
     if view._weights and not view._was_read:
         raise UnsupportedError(f"its converter ignores its {len(view._weights)} weights; use layer.weights")
     return result
-
-
-def takes_mask(function: Callable[..., Any]) -> bool:
-    return "mask" in inspect.signature(function).parameters
-
-
-def _is_layer_class(key: Any) -> bool:
-    return isinstance(key, type) and hasattr(key, "compute_mask")

@@ -8,8 +8,8 @@ from rnnc import _trace as t
 from rnnc._errors import FormatError, RnncError, UnsupportedError
 from rnnc._importers import casts
 from rnnc._importers.keras import custom
-from rnnc._importers.keras.integers import Widths
-from rnnc._importers.keras.layers.operations import apply_operation, fresh
+from rnnc._importers.keras.integers import IntegerTypes
+from rnnc._importers.keras.layers.operations import apply_operation, unmasked
 from rnnc._importers.keras.model import Key, Layer, Network, Ref, Version, flatten, mapped, unwrapped
 from rnnc._importers.keras.registry import LAYERS, Context, Masked, Site
 from rnnc._importers.keras.subclasses import autocasts
@@ -18,7 +18,8 @@ from rnnc._ir.types import DType
 from rnnc._trace import Tensor
 
 _DIFFERENT_IN_TRAINING = ("Dropout", "Noise", "BatchNormalization", "Random")
-# In Keras 3 the norms take floats of any type, and all of these cast their results to their policy's.
+# In Keras 3, these norms do not cast their inputs to the type of their dtype policy. They and the wrappers
+# below cast their results instead.
 _UNCAST_NORMS = ("LayerNormalization", "GroupNormalization")
 _CAST_RESULTS = (*_UNCAST_NORMS, "Bidirectional", "RNN")
 
@@ -26,13 +27,13 @@ _CAST_RESULTS = (*_UNCAST_NORMS, "Bidirectional", "RNN")
 class Evaluator(Context):
     def __init__(self, version: Version, states: Mapping[str, Tensor]) -> None:
         super().__init__(version, states)
-        self._widths = Widths(version)
+        self._integers = IntegerTypes(version)
 
     def run(self, network: Network, given: Mapping[Key, Any], outputs: Any) -> Any:
         results = dict(given)
         for key, x in results.items():
             if isinstance(x, Tensor) and "int" in (name := str(network.calls[key].layer.config.get("dtype"))):
-                self._widths.declare(x, name)
+                self._integers.declare(x, name)
 
         def resolved(item: Any) -> Any:
             if not isinstance(item, Ref):
@@ -60,7 +61,7 @@ class Evaluator(Context):
                 if layer.is_operation or layer.network is not None or custom.converter_for(layer) is not None:
                     return result
                 operands, kind = flatten([args, dict(kwargs)]), layer.kind.lower()
-                return mapped(lambda y: self._masked_as(y, self._widths.result(y, kind, operands)), result)
+                return mapped(lambda y: self._masked_as(y, self._integers.result(y, kind, operands)), result)
         except RnncError as error:
             raise type(error)(f"{layer.kind} {layer.name!r}: {error}") from error.__cause__
         except MISFITS as error:
@@ -94,12 +95,13 @@ class Evaluator(Context):
         return mapped(cast, tree)
 
     def _masked_as(self, x: Any, y: Any) -> Any:
+        """`y`, with the mask of `x`."""
         return x if y is x else self.set_mask(y, self.mask_of(x))
 
     def _apply(self, layer: Layer, args: list[Any], kwargs: dict[str, Any]) -> Any:
         converter = custom.converter_for(layer)
         if layer.is_operation and converter is None:
-            return apply_operation(layer, args, kwargs, self.version, self._widths)
+            return apply_operation(layer, args, kwargs, self.version, self._integers)
         _check_inference(layer, kwargs.pop("training", None))
         if not args:  # the inputs were passed by name
             first = sorted(kwargs, key=lambda key: key not in ("inputs", "sequences", "query"))
@@ -116,15 +118,16 @@ class Evaluator(Context):
                 raise TypeError("pass its options by name")
             inspect.signature(entry.function).bind(site, *args, **kwargs, **config)
         except TypeError as error:
-            raise UnsupportedError(f"its call is not followed ({error}); register a converter") from None
+            raise UnsupportedError(f"its arguments are unsupported ({error}); register a converter") from None
         result = entry.function(site, *args, **kwargs, **config)
         if entry.keeps_mask is None or not self.version.since(*entry.keeps_mask):
             return mapped(self._with_own_mask, result)
         if result is args[0]:
             return result
-        return self.set_mask(Tensor(result.value), site.inherited)
+        return self.set_mask(unmasked(result), site.inherited)
 
     def _site(self, layer: Layer, args: list[Any], kwargs: dict[str, Any]) -> Site:
+        """Works out which mask Keras passes to this call, and which it computes the output's mask from."""
         stated, carried = kwargs.pop("mask", None), self.mask_of(args[0])
         # The first releases of Keras 3 passed on no mask from a list of inputs.
         is_lost = isinstance(args[0], list | tuple) and self.version.since(3) and not self.version.since(3, 4)
@@ -140,8 +143,8 @@ class Evaluator(Context):
 
     def _with_own_mask(self, result: Any) -> Any:
         if isinstance(result, Masked):
-            return self.set_mask(Tensor(result.tensor.value), result.mask)
-        return fresh(result)
+            return self.set_mask(unmasked(result.tensor), result.mask)
+        return unmasked(result)
 
     def _call_model(self, site: Site, network: Network, inputs: Any) -> Any:
         if isinstance(inputs, dict) and not isinstance(network.inputs, dict):
@@ -166,7 +169,7 @@ class Evaluator(Context):
             y = t.squeeze(x, -1)
         elif shape and x.ndim == len(shape) - 1 and shape[-1] == 1:
             y = t.expand_dims(x, -1)
-        if (dtype := taker.config.get("dtype")) and (x.dtype != t.INT or dtype != self._widths.of(x)):
+        if (dtype := taker.config.get("dtype")) and (x.dtype != t.INT or dtype != self._integers.of(x)):
             y = casts.cast(y, "float32" if dtype in ("float16", "bfloat16") else dtype)
         return self._masked_as(x, y)
 
@@ -174,12 +177,12 @@ class Evaluator(Context):
         self, function: Callable[..., Any], site: Site, args: list[Any], kwargs: dict[str, Any]
     ) -> Any:
         layer = site.layer
-        if custom.takes_mask(function):
+        if "mask" in inspect.signature(function).parameters:
             mask = site.inherited if site.mask is None else site.mask
             pair = custom.call_converter(function, layer, *args, mask=mask, **kwargs)
             if not isinstance(pair, tuple) or len(pair) != 2:
                 raise UnsupportedError("its converter takes a mask, so it must return (outputs, their masks)")
-            outputs = mapped(lambda y: Tensor(t.as_tensor(y).value), pair[0])
+            outputs = unmasked(mapped(t.as_tensor, pair[0]))
             for y, mask in zip(flatten(outputs), flatten(pair[1])):
                 self.set_mask(y, mask if mask is None else t.as_tensor(mask, t.BOOL))
             return outputs
@@ -189,9 +192,7 @@ class Evaluator(Context):
                 "a mask reaches it, and only its code says what becomes of that; give its converter a "
                 "parameter `mask`, and return (output, mask) to pass it on or (output, None) to end it"
             )
-        return mapped(
-            lambda y: Tensor(t.as_tensor(y).value), custom.call_converter(function, layer, *args, **kwargs)
-        )
+        return unmasked(mapped(t.as_tensor, custom.call_converter(function, layer, *args, **kwargs)))
 
 
 def _check_inference(layer: Layer, training: Any) -> None:

@@ -32,7 +32,7 @@ def read_file(path: Path) -> tuple[Layer, Version]:
         import h5py
     except ImportError:
         raise UnsupportedError(f"reading {path} needs h5py; run `pip install 'rnnc[keras]'`") from None
-    with _blaming(path):
+    with _naming_errors(path):
         if path.is_file() and h5py.is_hdf5(path):
             with path.open("rb") as raw, mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 hdf5.check_heaps(data)
@@ -48,7 +48,7 @@ def read_file(path: Path) -> tuple[Layer, Version]:
 
 
 @contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _naming_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except RnncError as error:
@@ -82,16 +82,16 @@ def _read_h5(file: Any, size: int) -> tuple[Layer, Version]:
         raise FormatError(_NO_ARCHITECTURE)
     root = hdf5.child(file, "model_weights")
     version = Version.parse(hdf5.text(file.attrs.get("keras_version", root.attrs.get("keras_version"))))
-    if hdf5.text(file.attrs.get("backend")) == "theano" and '"kernel_size"' in hdf5.text(
-        file.attrs["model_config"]
-    ):
+    config = hdf5.text(file.attrs["model_config"])
+    if hdf5.text(file.attrs.get("backend")) == "theano" and '"kernel_size"' in config:
         raise UnsupportedError(
             "Theano wrote it, and stores convolution kernels flipped; load it in Keras 2.2 on "
             "TensorFlow, which converts them, and save it there"
         )
-    model = read_layer(decoded(json.loads(hdf5.text(file.attrs["model_config"]))), version)
+    model = read_layer(decoded(json.loads(config)), version)
     for part in model.walk() if version.since(3) else ():
-        # The file names no modules, and both a layer and an operation are called Add.
+        # An .h5 file names no modules, and both a layer and an operation are called Add. Only a layer's
+        # config has `trainable`.
         if part.config and "trainable" not in part.config and operation_objection(part) is None:
             part.is_operation = part.kind in LAYERS or converter_for(part) is None
     arrays, _ = hdf5.contents(root, size)
@@ -100,6 +100,6 @@ def _read_h5(file: Any, size: int) -> tuple[Layer, Version]:
     for layer in [*hdf5.names(root, "layer_names"), *extra]:
         group = reduce(hdf5.child, filter(None, layer.split("/")), root)
         names = hdf5.names(group, "weight_names")
-        stored[layer] = [(name, arrays[hdf5.tidy(f"{layer}/{name}")]) for name in names]
+        stored[layer] = [(name, arrays[hdf5.normalised(f"{layer}/{name}")]) for name in names]
     weights.assign_by_layer(model, stored)
     return model, version

@@ -17,7 +17,7 @@ _DEEPEST = 128  # groups; a nested model takes two
 
 
 def check_heaps(data: bytes | mmap.mmap) -> None:
-    """HDF5 never returns from a damaged heap of text in which an item takes no room, so look first.
+    """Refuses a damaged global heap with an item of no size, on which the HDF5 library would loop forever.
 
     A heap has 16 bytes that end with its size, and then items. Each has its number, its size at byte 8, and
     its text, padded to 8 bytes. Number 0 is the free space, whose size includes those first 16 bytes.
@@ -38,7 +38,7 @@ def text(value: Any) -> str:
     return value.decode() if isinstance(value, bytes) else str(value)
 
 
-def tidy(path: str) -> str:
+def normalised(path: str) -> str:
     """Keras on Windows wrote backslashes."""
     return "/".join(filter(None, path.replace("\\", "/").split("/")))
 
@@ -70,7 +70,7 @@ def contents(root: Any, stored: int) -> tuple[dict[str, Array], set[str]]:
     groups, pending = {root.id: ""}, [("", root)]
     for prefix, group in pending:
         for name in group:
-            item, path = child(group, name), tidy(f"{prefix}/{name}")
+            item, path = child(group, name), normalised(f"{prefix}/{name}")
             if not isinstance(item, h5py.Group):
                 datasets[path] = item
             elif item.id in groups or path.count("/") > _DEEPEST:

@@ -10,15 +10,15 @@ from rnnc._importers import casts
 from rnnc._importers.keras.model import Version
 from rnnc._trace import Tensor
 
-# Operations and merging layers, in lower case.
+# The operations and merging layers, in lower case, whose results may overflow.
 _OVERFLOWING = (
     "add", "subtract", "multiply", "power", "negative", "abs", "square", "squareddifference",
     "sum", "prod", "cumsum", "matmul", "einsum",
 )  # fmt: skip
 
 
-class Widths:
-    """As with masks, a type belongs to one Python object. Integers of which nothing is known are int64."""
+class IntegerTypes:
+    """The type that Keras gives each integer tensor, by its Python object. The default is int64."""
 
     def __init__(self, version: Version) -> None:
         self._version = version

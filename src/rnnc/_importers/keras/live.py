@@ -14,7 +14,11 @@ from rnnc._importers.options import Options
 from rnnc._ir.types import Array
 
 _ATTRIBUTES = {**PARTS, "Bidirectional": ("forward_layer", "backward_layer")}
-_FORGOTTEN = ("output_padding", "causal", "reverse_state_order")  # settings that some configs leave out
+_MISSING_FROM_CONFIGS = (
+    "output_padding",
+    "causal",
+    "reverse_state_order",
+)  # settings that some configs leave out
 
 
 def keras_of(model: Any) -> Any:
@@ -58,8 +62,8 @@ def read_live(model: Any, options: Options) -> tuple[Layer, Version]:
     return layer, Version.parse(reader.keras.__version__)
 
 
-def _is_namesake(function: Any) -> bool:
-    """A config has only an activation's name, which may not mean the same as in keras.activations."""
+def _shadows_builtin(function: Any) -> bool:
+    """Whether an activation differs from the one in keras.activations that its config names."""
     module = getattr(function, "__module__", None) or "keras"
     if ".ops." in module and getattr(function, "__name__", "") == "gelu":
         return is_own_module(module)  # keras.ops.gelu is the approximate one
@@ -97,7 +101,7 @@ class _Reader:
                 layer.parts = [self.layer(part) for part in inner]
             elif is_layer:
                 variables = [*source.trainable_weights, *source.non_trainable_weights]
-                layer.hold((getattr(v, "path", v.name), to_array(self.keras, v)) for v in variables)
+                layer.set_weights((getattr(v, "path", v.name), to_array(self.keras, v)) for v in variables)
         return layer
 
     def _read_sequential(self, layer: Layer, source: Any) -> None:
@@ -122,11 +126,11 @@ class _Reader:
                     "define get_config in the custom layers inside it"
                 ) from error
             config = {}
-        for key in () if layer.is_foreign else _FORGOTTEN:
+        for key in () if layer.is_foreign else _MISSING_FROM_CONFIGS:
             if (value := getattr(source, key, None)) is not None and value is not False:
                 config[key] = value
         for key in ("activation", "recurrent_activation"):
-            if isinstance(name := config.get(key), str) and _is_namesake(getattr(source, key, None)):
+            if isinstance(name := config.get(key), str) and _shadows_builtin(getattr(source, key, None)):
                 config[key] = {"module": "builtins", "class_name": "function", "config": name}
         if layer.is_foreign and hasattr(source, "state_size"):
             config["state_size"] = source.state_size
@@ -145,7 +149,7 @@ class _Reader:
             if id(item) in refs:
                 return refs[id(item)]
             if hasattr(item, "_keras_history"):
-                raise UnsupportedError(f"model {model.name!r} reads a tensor that none of its layers gives")
+                raise UnsupportedError(f"model {model.name!r} reads a tensor from outside; make it an input")
             if hasattr(item, "as_numpy_dtype"):
                 return item.name
             if type(item).__name__ == "TensorShape":

@@ -70,9 +70,8 @@ class Layer:
         shape = self.config.get("batch_shape") or self.config.get("batch_input_shape")
         if shape is None:
             return None
-        if not isinstance(shape, list | tuple) or not all(
-            x is None or (type(x) is int and x > 0) for x in shape
-        ):
+        is_list = isinstance(shape, list | tuple)
+        if not is_list or not all(x is None or (type(x) is int and x > 0) for x in shape):
             raise FormatError(f"input {self.name!r} has the shape {shape!r:.80}; {AGAIN}")
         return list(shape)
 
@@ -85,7 +84,7 @@ class Layer:
             return DOUBLE if any(array.dtype == "float64" for array in self.weights) else None
         return DOUBLE if policy == "float64" else FLOAT
 
-    def hold(self, named: Iterable[tuple[str, Array]]) -> None:
+    def set_weights(self, named: Iterable[tuple[str, Array]]) -> None:
         pairs = list(named)
         self.weight_names, self.weights = [name for name, _ in pairs], [array for _, array in pairs]
 

@@ -31,8 +31,7 @@ from rnnc._trace import Tensor
 
 def import_model(model: Any, options: Options) -> Program:
     if not isinstance(model, Path):
-        root, version = read_live(model, options)
-        return _traced(root, root.network or chain([root], None), version, options)  # a lone layer is a chain
+        return _traced(*read_live(model, options), options)
     root, version = read_file(model)
     if root.network is None and converter_for(root) is None:
         raise UnsupportedError(
@@ -40,10 +39,11 @@ def import_model(model: Any, options: Options) -> Program:
             "lacks; load it in Keras and pass the model itself, with an example"
         )
     with reading(f"the config in {model}"):
-        return _traced(root, root.network or chain([root], None), version, options)
+        return _traced(root, version, options)
 
 
-def _traced(root: Layer, network: Network, version: Version, options: Options) -> Program:
+def _traced(root: Layer, version: Version, options: Options) -> Program:
+    network = root.network or chain([root], None)  # a lone layer is a Sequential of one
     wanted = network.outputs if options.outputs is None else _chosen(network, options.outputs)
     needed = network.needed_for(wanted)
     layers = [network.calls[key].layer for key in needed]
@@ -74,7 +74,7 @@ def _traced(root: Layer, network: Network, version: Version, options: Options) -
         return [*map(t.as_tensor, _in_order(results)), *(evaluator.next_states[name] for name in state_names)]
 
     shapes = [*given.declared]
-    if any(map(is_stateful, layers)):  # the length of a chunk stays open only if no layer holds it
+    if any(map(is_stateful, layers)):  # a chunk keeps its declared length if a layer needs that
         shapes = [shape and (sources[name].declared_shape or ()) for name, shape in zip(names, shapes)]
     graph, guards = t.trace(function, given.types, hints, given.keep, shapes)
     if needs_explicit_state(layers):  # only a first trace tells the shapes of the states
@@ -104,15 +104,15 @@ def _flat(example: Any, count: int) -> Any:
     """Keras takes several inputs as one list or dict, which may be nested."""
     if not isinstance(example, tuple):
         return example
-    if len(example) == 1 and (
-        isinstance(example[0], dict) or (count > 1 and isinstance(example[0], list | tuple))
-    ):
-        return _flat(example[0] if isinstance(example[0], dict) else tuple(example[0]), count)
+    if len(example) == 1 and isinstance(example[0], dict):
+        return example[0]
+    if len(example) == 1 < count and isinstance(example[0], list | tuple):
+        return _flat(tuple(example[0]), count)
     return example if len(example) >= count else tuple(x for item in example for x in leaves_of(item))
 
 
 def _hints(inputs: Inputs, sources: Mapping[str, Layer]) -> dict[str, int]:
-    """Where the example is silent, an opened axis that must be fixed falls back on its declared size."""
+    """Sizes to fall back on if an axis must be fixed: the example's, or else the declared ones."""
     hints = dict(inputs.signature.hints)
     for name, type in zip(inputs.names, inputs.signature.types):
         for size, dim in list(zip(sources[name].declared_shape or (), type.shape))[1:]:
@@ -126,11 +126,8 @@ def _arguments(network: Network, names: Sequence[str]) -> Branch:
     trees: dict[str, Tree] = {name: position for position, name in enumerate(names)}
     for group in network.inputs if isinstance(network.inputs, list | tuple) else ():
         members = [ref.call[0] for ref in flatten(group)]
-        if (
-            isinstance(group, list | tuple)
-            and len(members) == len(group) > 1
-            and set(members) <= trees.keys()
-        ):
+        is_flat_list = isinstance(group, list | tuple) and len(members) == len(group) > 1
+        if is_flat_list and set(members) <= trees.keys():
             trees[members[0]] = Branch("list", (trees[members[0]], *map(trees.pop, members[1:])))
     return Branch("dict", tuple(trees.values()), tuple(trees))
 
@@ -161,9 +158,7 @@ def _chosen(network: Network, names: Sequence[str]) -> Any:
             near = difflib.get_close_matches(name, known) or list(known)[-8:]
             raise InputError(f"outputs= names {name!r}, which is no layer of the model; it has {near}")
         if len(known[name]) > 1:
-            raise InputError(
-                f"outputs= names {name!r}, which is called more than once; name a layer after it"
-            )
+            raise InputError(f"outputs= names {name!r}, which is called more than once; name a later layer")
     return known[names[0]][0] if len(names) == 1 else tuple(known[name][0] for name in names)
 
 
@@ -195,7 +190,7 @@ def _tree(positions: Any) -> Tree:
 
 
 def _opened_axes(root: Layer, layers: list[Layer], inputs: Mapping[str, Layer]) -> list[int]:
-    """The declared axes that are not the model's own demand."""
+    """The input axes that stay dynamic though the model declares a size, since it takes others too."""
     if any(map(is_stateful, layers)):
         return [1]  # the length of a chunk
     shapes = [layer.declared_shape for layer in inputs.values()]

@@ -54,6 +54,7 @@ class Entry:
         return {p.name: p.default is p.empty for p in parameters if p.kind is p.KEYWORD_ONLY}
 
     def objection(self, config: Mapping[str, Any]) -> str | None:
+        """Why the converter cannot take this config, as a phrase; or None."""
         unknown = [
             key
             for key, value in config.items()
@@ -98,7 +99,7 @@ class Site:
     layer: Layer
     context: Context
     mask: Any = None  # what Keras passes as `mask`, nested as the first argument is
-    inherited: Any = None  # what Keras computes the output's mask from
+    inherited: Any = None  # the mask on the first argument, from which Keras computes the output's mask
 
     @property
     def version(self) -> Version:

@@ -18,7 +18,7 @@ Declaration = tuple[Sequence[int | None], str]  # an input's shape and element t
 
 
 def declared_by(model: Any, example: Any) -> dict[str, Declaration]:
-    """Batch and time are open; the other axes, and the last of floats, are fixed."""
+    """The inputs that an example shows. The first two axes are dynamic, unless one is the last of floats."""
     if not example:
         raise InputError(f"the subclass {type(model).__name__} does not declare its inputs; give an example")
     declared: dict[str, Declaration] = {}
@@ -27,10 +27,8 @@ def declared_by(model: Any, example: Any) -> dict[str, Declaration]:
         is_float = x.dtype.kind == "f"
         open_axes = min(x.ndim - is_float, 2) or 1
         is_double = model.compute_dtype == "float64" or (x.dtype == "float64" and not autocasts(model))
-        declared[name] = (
-            [None] * open_axes + list(x.shape[open_axes:]),
-            ("float64" if is_double else "float32") if is_float else x.dtype.name,
-        )
+        dtype = ("float64" if is_double else "float32") if is_float else x.dtype.name
+        declared[name] = [None] * open_axes + list(x.shape[open_axes:]), dtype
     return declared
 
 
@@ -42,9 +40,7 @@ def autocasts(layer: Any) -> bool:
 def as_functional(keras: Any, model: Any, inputs: Mapping[str, Declaration]) -> Any:
     """The graph that the model's `call` builds from symbolic inputs."""
     try:
-        symbols = {
-            name: keras.Input(shape[1:], dtype=dtype, name=name) for name, (shape, dtype) in inputs.items()
-        }
+        symbols = {x: keras.Input(shape[1:], dtype=dtype, name=x) for x, (shape, dtype) in inputs.items()}
         first, others = _arguments(model, symbols)
         outputs = run(model, symbols, directly=not is_own_module(type(model).call.__module__))
         return keras.Model(unwrapped([first, *others.values()]), outputs)
@@ -57,7 +53,7 @@ def as_functional(keras: Any, model: Any, inputs: Mapping[str, Declaration]) -> 
 
 
 def run(model: Any, tensors: Mapping[str, Any], directly: bool = False) -> Any:
-    """As `predict` does, whatever the default of `training` is."""
+    """Calls the model for inference, as `predict` does. `directly` skips Keras's `__call__`."""
     first, others = _arguments(model, tensors)
     if "training" in inspect.signature(model.call).parameters:
         others["training"] = False
@@ -82,10 +78,8 @@ def _by_name(model: Any, example: Any) -> dict[str, Any]:
     stems = ["inputs", *_parameters(model)[1:]]
     named: dict[str, Any] = {}
     for stem, value in zip(stems, example if len(example) <= len(stems) else [example]):
-        items = leaves_of(value)
-        named |= (
-            {f"{stem}_{number}": x for number, x in enumerate(items)} if is_nested(value) else {stem: value}
-        )
+        numbered = {f"{stem}_{number}": x for number, x in enumerate(leaves_of(value))}
+        named |= numbered if is_nested(value) else {stem: value}
     return named
 
 

@@ -41,9 +41,7 @@ def needs_code(model: Layer, version: Version) -> str | None:
     for layer in model.walk():
         if layer.network is not None or layer.kind == "InputLayer":
             continue
-        is_known = (
-            not operation_objection(layer) if layer.is_operation else _entry(layer, version) is not None
-        )
+        is_known = not operation_objection(layer) if layer.is_operation else _entry(layer, version)
         if not is_known or "__lambda__" in str(layer.config):
             return layer.name
     return None
@@ -57,7 +55,7 @@ def _called(layer: Layer) -> list[Layer]:
 
 
 def _call_count(layer: Layer, counts: dict[Layer, int]) -> int:
-    """Models that call one another several times let a small file stand for any number of calls."""
+    """All the calls that one call leads to. Nested models let a small file stand for very many."""
     if layer not in counts:
         counts[layer] = 1 + sum(_call_count(part, counts) for part in _called(layer))
     return counts[layer]

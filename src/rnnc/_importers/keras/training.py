@@ -11,9 +11,7 @@ _RULES = ("_regularizer", "_constraint")
 
 def note_training_rules(layer: Layer, tuning: FineTuning, is_trainable: bool = True) -> None:
     """A frozen layer freezes all its parts, whatever their own configs say."""
-    is_trainable = is_trainable and bool(
-        getattr(layer.source, "trainable", layer.config.get("trainable", True))
-    )
+    is_trainable &= bool(getattr(layer.source, "trainable", layer.config.get("trainable", True)))
     trained = len(layer.weights) if is_trainable else 0
     if trained and layer.source is not None:  # single variables may be frozen; they are listed last
         trained = len(layer.source.trainable_weights)

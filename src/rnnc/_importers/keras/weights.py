@@ -25,7 +25,7 @@ _ATTENTION_ORDER = ("query_dense", "key_dense", "gate_dense", "value_dense", "ou
 def assign_by_layer(model: Layer, stored: Mapping[str, Named]) -> None:
     """An .h5 file has one flat list for each layer of the outermost model."""
     if model.network is None:
-        model.hold(pair for named in stored.values() for pair in named)
+        model.set_weights(pair for named in stored.values() for pair in named)
         return
     for name, named in stored.items():
         owners = [layer for layer in model.parts if layer.name == name]  # a Sequential may repeat a layer
@@ -36,9 +36,10 @@ def assign_by_layer(model: Layer, stored: Mapping[str, Named]) -> None:
 
 
 def _share_out(layer: Layer, named: Named) -> None:
+    """Divides a flat list of weights among the layers inside `layer`."""
     parts = [part for part in layer.parts if part.kind != "InputLayer"]
     if not parts:
-        layer.hold(named)
+        layer.set_weights(named)
     elif len(parts) == 1:
         _share_out(parts[0], named)
     elif (shares := _by_name(parts, named) or _by_halves(layer, named)) is not None:
@@ -49,7 +50,7 @@ def _share_out(layer: Layer, named: Named) -> None:
 
 
 def _by_name(parts: list[Layer], named: Named) -> list[Named] | None:
-    """Names are a weak guide, since Keras renames scopes freely, so they count only if all is consistent."""
+    """Each part's weights, by their paths. Keras renames scopes freely, so every count must fit."""
     shares: list[Named] = [[] for _ in parts]
     for pair in named:
         owners = [index for index, part in enumerate(parts) if f"/{part.name}/" in f"/{pair[0]}"]
@@ -82,7 +83,7 @@ def _by_position(layer: Layer, named: Named) -> None:
         for order in (sorted(slots, key=lambda slot: not slot[2]), slots):
             if all(_may_be(stored, name) for (stored, _), (_, name, _) in zip(named, order)):
                 for leaf in {leaf for leaf, _, _ in order}:
-                    leaf.hold(pair for pair, slot in zip(named, order) if slot[0] is leaf)
+                    leaf.set_weights(pair for pair, slot in zip(named, order) if slot[0] is leaf)
                 return
     raise FormatError(
         f"the {len(named)} weights stored for {layer.name!r} cannot be matched to the layers inside it; "
@@ -127,9 +128,9 @@ class _Store:
         self.filled: list[Layer] = []
 
     def fill(self, layer: Layer, path: str) -> None:
-        if not self._holds(path) and (earlier := self._earlier(layer)) is not None:
+        if not self._holds(path) and (earlier := self._shared_twin(layer)) is not None:
             for mine, theirs in zip(layer.walk(), earlier.walk()):  # a shared layer is stored only once
-                mine.hold(zip(theirs.weight_names, theirs.weights))
+                mine.set_weights(zip(theirs.weight_names, theirs.weights))
         elif layer.network is not None:
             self._fill_list(layer.parts, f"{path}/layers")
             for key in self._below(path):
@@ -141,8 +142,8 @@ class _Store:
         elif layer.parts:
             self._fill_list(layer.parts, f"{path}/cells")
         else:
-            keys = sorted(self._below(path), key=_place)
-            layer.hold((key, self.arrays.pop(f"{path}/{key}")) for key in keys)
+            keys = sorted(self._below(path), key=_storage_order)
+            layer.set_weights((key, self.arrays.pop(f"{path}/{key}")) for key in keys)
         self.filled.append(layer)
 
     def _fill_list(self, layers: list[Layer], path: str) -> None:
@@ -155,7 +156,7 @@ class _Store:
             if layer in (waiting := by_stem[stem := _snake_case(layer.kind)]):
                 # Keras 2 gives no group to a layer that it has stored already.
                 is_short = len(groups[stem]) < len(waiting)
-                is_absent = not groups[stem] or (is_short and self._earlier(layer) is not None)
+                is_absent = not groups[stem] or (is_short and self._shared_twin(layer) is not None)
                 self.fill(layer, f"{path}/" if is_absent else groups[stem].pop(0))
                 waiting.remove(layer)
 
@@ -172,14 +173,15 @@ class _Store:
     def _holds(self, path: str) -> bool:
         return f"{path}/vars" in self.groups or bool(self._below(path))
 
-    def _earlier(self, layer: Layer) -> Layer | None:
+    def _shared_twin(self, layer: Layer) -> Layer | None:
+        """The layer of the same class and name that has its weights already."""
         twins = [x for x in self.filled if (x.kind, x.name) == (layer.kind, layer.name)]
         if len({tuple(id(array) for part in x.walk() for array in part.weights) for x in twins}) > 1:
             raise FormatError(f"a shared layer and another are both called {layer.name!r}; rename one")
         return twins[0] if twins else None
 
 
-def _place(key: str) -> tuple[int, list[str]]:
+def _storage_order(key: str) -> tuple[int, list[str]]:
     """A layer's own variables come first, and numbers sort as numbers."""
     head = key.split("/")[0].lstrip("_")
     rank = -1 if head == "vars" else _ATTENTION_ORDER.index(head) if head in _ATTENTION_ORDER else 9

@@ -15,7 +15,7 @@ from rnnc._library import activations as library
 from rnnc._trace import Tensor
 
 MASKED_SCORE = -1e9
-_SPACING = 64  # of float32 values near that score
+_SPACING = 64  # between neighbouring float32 values near that score
 
 # Those that the library's recurrent layers take, and so can be exported as such.
 _NAMED: dict[str, library.Activation] = {
@@ -88,9 +88,7 @@ def _is_known(spec: Any, version: Version) -> bool:
         return False
     if _is_layer(spec):
         entry = None if name in PARTS else LAYERS.get(name)
-        return entry is not None and not (
-            entry.objection(spec["config"]) or entry.weight_names(spec["config"])
-        )
+        return bool(entry and not (entry.objection(spec["config"]) or entry.weight_names(spec["config"])))
     # Standalone Keras had neither, and users wrote them in more than one way.
     return name in FUNCTIONS and not (version.is_standalone and name in ("gelu", "leaky_relu"))
 
@@ -114,10 +112,10 @@ def _name(spec: Any) -> str:
 def masked_softmax(
     x: Tensor, axes: Sequence[int], mask: Tensor | None, zeroes: bool, adds: bool = True
 ) -> Tensor:
-    """Versions of Keras differ in a row with nothing valid.
+    """Versions of Keras differ in what a row gives when all of it is masked.
 
-    One `zeroes` it. One `adds` a low score to its own scores, of which float32 then keeps little. One puts
-    the low score in their place.
+    With `zeroes` it gives zeros. With `adds`, a very low score is added to its scores, which float32 then
+    rounds to multiples of 64. Otherwise that low score replaces them, and the row is uniform.
     """
     if mask is not None:
         mask = t.expand_dims(mask, *range(x.ndim - mask.ndim))

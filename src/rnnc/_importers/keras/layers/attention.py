@@ -35,9 +35,7 @@ def _attention(
     use_scale: bool, score_mode: str = "dot", causal: bool = False,
 ) -> Any:  # fmt: skip
     if not isinstance(inputs, list | tuple) or len(inputs) not in (2, 3):
-        raise UnsupportedError(
-            "Keras's own takes [query, value] or [query, value, key]; register a converter"
-        )
+        raise UnsupportedError("it takes [query, value] or [query, value, key]; else register a converter")
     query, value, key = inputs[0], inputs[1], inputs[-1]
     query_mask, value_mask = (mask or site.mask or [None, None])[:2]
     scale = site.weights.get("scale", 1)
@@ -52,11 +50,11 @@ def _attention(
     masks = [] if value_mask is None else [t.expand_dims(value_mask, -2)]
     if causal or use_causal_mask:
         masks.append(_distances(*scores.shape[-2:]) >= 0)
-    shares = masked_softmax(scores, [-1], _all_of(masks), site.version.since(3, 16))
-    y = shares @ value
+    probabilities = masked_softmax(scores, [-1], _all_of(masks), site.version.since(3, 16))
+    y = probabilities @ value
     y = y if query_mask is None else t.where(t.expand_dims(query_mask, -1), y, 0)
     result = Masked(y, flatten(site.inherited)[0])
-    return [result, shares] if return_attention_scores else result
+    return [result, probabilities] if return_attention_scores else result
 
 
 def _projections(config: Mapping[str, Any]) -> list[str]:
@@ -82,7 +80,7 @@ def _multi_head_attention(
 ) -> Any:  # fmt: skip
     version, context = site.version, site.context
     if query.ndim != 3 or attention_axes not in (None, 1, [1]):
-        raise UnsupportedError("it is followed only along axis 1 of [batch, time, features]")
+        raise UnsupportedError("only axis 1 of [batch, time, features] is supported; register a converter")
     site.weight("query/kernel", num_heads, key_dim)
     masks = [] if attention_mask is None else [t.as_tensor(attention_mask, t.BOOL)]
     carried = context.mask_of([query, value, key]) if version.since(2, 10) else [None] * 3
@@ -105,9 +103,9 @@ def _multi_head_attention(
     zeroes = version.since(3, 10) and bool(dropout or return_attention_scores)
     is_fused = version.since(3, 7) and not (dropout or return_attention_scores)
     adds = not (is_fused or site.layer.config.get("softmax_robust_masking"))
-    shares = masked_softmax(scores, [-1], mask, zeroes, adds)
-    heads = t.transpose(shares @ t.transpose(v, [0, 2, 1, 3]), [0, 2, 1, 3])
+    probabilities = masked_softmax(scores, [-1], mask, zeroes, adds)
+    heads = t.transpose(probabilities @ t.transpose(v, [0, 2, 1, 3]), [0, 2, 1, 3])
     if use_gate:
         heads = heads * t.sigmoid(_projected(site, "gate", query))
     result = Masked(_projected(site, "attention_output", heads, depth=2), carried[0])
-    return [result, shares] if return_attention_scores else result
+    return [result, probabilities] if return_attention_scores else result

@@ -49,9 +49,7 @@ def _einsum_dense(
 
 
 @converts("Embedding", weights={"embeddings": None})
-def _embedding(
-    site: Site, ids: Tensor, *, input_dim: int, output_dim: int, mask_zero: bool = False
-) -> Masked:
+def _embedding(site: Site, ids: Tensor, *, input_dim: int, output_dim: int, mask_zero: bool = False) -> Any:
     table = site.weight("embeddings", input_dim, output_dim)
     rows = t.take(table, t.cast(ids, t.INT), wrap=False, what="id")
     return Masked(rows, ids != 0 if mask_zero else None)
@@ -71,7 +69,7 @@ def _category_encoding(site: Site, ids: Tensor, *, num_tokens: int, output_mode:
     if output_mode == "one_hot":
         return t.squeeze(hot, -2) if ids.shape[-1] == 1 and ids.ndim > 1 else hot
     if output_mode not in ("multi_hot", "count") or ids.ndim != 2:
-        raise UnsupportedError(f"output_mode={output_mode!r} is not followed here; register a converter")
+        raise UnsupportedError(f"output_mode={output_mode!r} is not supported here; register a converter")
     return t.sum(hot, 1) if output_mode == "count" else t.max(hot, 1)
 
 

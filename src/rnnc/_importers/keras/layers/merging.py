@@ -23,9 +23,7 @@ _FUNCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 def _operands(site: Site, inputs: Any) -> list[Tensor]:
     if not isinstance(inputs, list | tuple):
         inputs = [inputs]  # Keras 2 files do not tell a list of one from a tensor
-    return [
-        t.as_tensor(x, site.layer.float_type or t.FLOAT) if not isinstance(x, Tensor) else x for x in inputs
-    ]
+    return [x if isinstance(x, Tensor) else t.as_tensor(x, site.layer.float_type or t.FLOAT) for x in inputs]
 
 
 def _masks(site: Site, count: int) -> list[Any]:

@@ -17,7 +17,7 @@ _EPSILON = 1e-7  # keras.backend.epsilon()
 
 
 def _along(values: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
-    """`values`, shaped to broadcast along `axes` of x. A size that is still open becomes theirs."""
+    """`values`, shaped to broadcast along `axes` of `x`. Their own sizes are used where they tell them."""
     sizes = [size for size in values.shape if size != 1] if values.ndim != len(axes) else list(values.shape)
     if len(sizes) != len(axes):
         sizes = [x.shape[axis] for axis in axes]
@@ -91,6 +91,7 @@ def _constant(value: Any) -> Array:
 
 
 def _adapted(config: Mapping[str, Any]) -> list[str]:
+    """The layer has weights only if `adapt` found its statistics."""
     return ["mean", "variance", "count"] if config.get("mean") is None else []
 
 
@@ -104,9 +105,8 @@ def _normalization(
         centre, spread = _parameters(site, x, axes, "mean", "variance")
     else:
         # A config has lists, even where the layer was given arrays, which Keras does not round.
-        is_exact = isinstance(
-            getattr(site.layer.source, "input_mean", 0), np.ndarray
-        ) or not site.version.since(3)
+        has_arrays = isinstance(getattr(site.layer.source, "input_mean", 0), np.ndarray)
+        is_exact = has_arrays or not site.version.since(3)
         given = [t.as_tensor(value if is_exact else _constant(value), x.dtype) for value in (mean, variance)]
         centre, spread = (value if value.type.size == 1 else _along(value, x, axes) for value in given)
     deviation = t.maximum(t.sqrt(spread), _EPSILON)

@@ -17,7 +17,7 @@ from rnnc import _trace as t
 from rnnc._errors import UnsupportedError
 from rnnc._importers import casts
 from rnnc._importers.gradients import detached
-from rnnc._importers.keras.integers import Widths
+from rnnc._importers.keras.integers import IntegerTypes
 from rnnc._importers.keras.layers.activations import FUNCTIONS, exact_gelu, rectified
 from rnnc._importers.keras.layers.norms import unit_length
 from rnnc._importers.keras.model import Layer, Version, flatten, mapped
@@ -36,11 +36,12 @@ _SYNONYMS = {
     "x_min": "low", "x_max": "high", "clip_value_min": "low", "clip_value_max": "high",
     "alpha": "negative_slope", "indices_or_sections": "parts", "num_or_size_splits": "sizes",
     "multiples": "repeats", "pad_width": "paddings", "num_classes": "depth", "other": "y",
+    "adj_x": "transpose_a", "adj_y": "transpose_b",
 }  # fmt: skip
 
 
 def apply_operation(
-    layer: Layer, args: Sequence[Any], kwargs: Mapping[str, Any], version: Version, widths: Widths
+    layer: Layer, args: Sequence[Any], kwargs: Mapping[str, Any], version: Version, integers: IntegerTypes
 ) -> Any:
     if layer.kind == "TensorFlowOpLayer":
         name, args, kwargs = _from_node(layer, flatten(args))
@@ -52,7 +53,7 @@ def apply_operation(
     function = _TABLE[name]
     parameters = inspect.signature(function).parameters
     named = {key if key in parameters else _SYNONYMS.get(key, key): value for key, value in kwargs.items()}
-    # What the table's function lacks is harmless only while it is switched off.
+    # An argument that the table's function lacks may be dropped only if it is None or False.
     named = {
         key: value
         for key, value in named.items()
@@ -61,28 +62,28 @@ def apply_operation(
     try:
         bound = inspect.signature(function).bind(*args, **named)
     except TypeError as error:
-        raise UnsupportedError(f"its arguments are not followed ({error}); register a converter") from None
+        raise UnsupportedError(f"its arguments are unsupported ({error}); register a converter") from None
     operands = flatten(list(bound.arguments.values()))
     if not version.since(3):
         function = _IN_TENSORFLOW.get(name, function)
-    if _needs_doubles(name, operands, version, widths):
+    if _needs_doubles(name, operands, version, integers):
         args, named = mapped(lambda x: t.cast(x, t.DOUBLE) if isinstance(x, Tensor) else x, [args, named])
-    result = fresh(function(*args, **named))
+    result = unmasked(function(*args, **named))
     if bound.arguments.get("dtype") is not None:
-        return widths.declare(result, _type_name(bound.arguments["dtype"]))
-    return mapped(lambda y: widths.result(y, name, operands), result)
+        return integers.declare(result, _type_name(bound.arguments["dtype"]))
+    return mapped(lambda y: integers.result(y, name, operands), result)
 
 
-def _needs_doubles(name: str, operands: Sequence[Any], version: Version, widths: Widths) -> bool:
+def _needs_doubles(name: str, operands: Sequence[Any], version: Version, integers: IntegerTypes) -> bool:
     """Whether Keras computes in float64 with these integers, which float32 would round."""
     if name == "divide" or (name == "mean" and version.since(3)):
-        return widths.divide_in_double(operands)
+        return integers.divide_in_double(operands)
     has_doubles = any(isinstance(x, np.ndarray | np.generic) and x.dtype == np.float64 for x in operands)
     has_integers = {x.dtype for x in operands if isinstance(x, Tensor)} == {t.INT}
     return has_doubles and has_integers and version.since(3)
 
 
-def fresh(result: Any) -> Any:
+def unmasked(result: Any) -> Any:
     """The same values as new objects, which have no mask."""
     return mapped(lambda y: Tensor(y.value) if isinstance(y, Tensor) else y, result)
 
@@ -205,10 +206,6 @@ def _strided_slice(
     return _get_item(x, key)
 
 
-def _is_sizes(items: Any) -> bool:
-    return all(isinstance(item, int | Expr) for item in flatten(items))
-
-
 def _stack(x: Any, axis: int = 0) -> Any:
     if all(isinstance(item, int | Expr) for item in x):
         return tuple(x)
@@ -216,7 +213,7 @@ def _stack(x: Any, axis: int = 0) -> Any:
 
 
 def _concatenate(x: Any, axis: int = 0) -> Any:
-    if _is_sizes(x) and all(_is_sizes(item) and len(item) == len(flatten(item)) for item in x):
+    if all(isinstance(size, int | Expr) for size in flatten(x)) and all(len(y) == len(flatten(y)) for y in x):
         return tuple(flatten(x))
     return t.concatenate(_tensors(*x), _plain(axis))
 
@@ -246,17 +243,9 @@ def _unstack(x: Any, axis: int = 0, num: int | None = None) -> list[Any]:
     return [t.squeeze(part, axis) for part in t.split(x, result_count(count), axis)]
 
 
-def _matmul(
-    x: Any,
-    y: Any,
-    transpose_a: bool = False,
-    transpose_b: bool = False,
-    adj_x: bool = False,
-    adj_y: bool = False,
-) -> Tensor:
+def _matmul(x: Any, y: Any, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
     x, y = _tensors(x, y)
-    x = t.moveaxis(x, -1, -2) if transpose_a or adj_x else x
-    return x @ (t.moveaxis(y, -1, -2) if transpose_b or adj_y else y)
+    return (t.moveaxis(x, -1, -2) if transpose_a else x) @ (t.moveaxis(y, -1, -2) if transpose_b else y)
 
 
 def _einsum(*operands: Any, subscripts: str | None = None, equation: str | None = None) -> Tensor:
@@ -291,7 +280,7 @@ def _repeat(x: Tensor, repeats: Any, axis: int) -> Tensor:
 
 def _pad(x: Tensor, paddings: Any, mode: str = "constant", constant_values: Any = None) -> Tensor:
     if mode.lower() not in ("constant", "reflect"):
-        raise UnsupportedError(f"the mode {mode!r} is not followed; register a converter")
+        raise UnsupportedError(f"the mode {mode!r} is not supported; register a converter")
     return indexing.pad(x, [tuple(pair) for pair in _plain(paddings)], mode.lower(), constant_values or 0)
 
 

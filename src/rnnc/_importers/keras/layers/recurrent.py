@@ -7,11 +7,12 @@ from typing import Any
 from rnnc import _trace as t
 from rnnc._errors import UnsupportedError
 from rnnc._importers.keras.custom import converter_for
-from rnnc._importers.keras.layers.cells import Sweep, run_cell, where_rows
+from rnnc._importers.keras.layers.cells import Unroll, run_cell
 from rnnc._importers.keras.model import Layer, flatten
 from rnnc._importers.keras.registry import LAYERS, Masked, Site, converts
 from rnnc._ir.dims import Dim
 from rnnc._ir.types import DType
+from rnnc._library.recurrent import where_rows
 from rnnc._trace import Tensor
 
 _WEIGHTS = {"kernel": None, "recurrent_kernel": None, "bias": "use_bias"}
@@ -20,7 +21,7 @@ _CONVOLUTIONAL = ("ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D")
 
 
 @dataclass(frozen=True)
-class _Pass:
+class _Result:
     """One layer in one direction. `sequence` is aligned with the input, whichever way the layer ran."""
 
     sequence: Tensor
@@ -38,7 +39,7 @@ def _layer(
     recurrent_activation: Any = None, reset_after: bool = False, filters: int = 0, kernel_size: Any = None,
     strides: Any = None, padding: Any = None, data_format: Any = None, dilation_rate: Any = None,
 ) -> Any:  # fmt: skip
-    x, states = _separated(inputs, initial_state, constants)
+    x, states = _sequence_and_states(inputs, initial_state, constants)
     done = _run(site, x, states, zero_output_for_mask)
     y = _output(site.layer, done, flips=go_backwards)
     result = Masked(y, _output_mask(site) if return_sequences else None)
@@ -52,8 +53,8 @@ def _cell(
     recurrent_activation: Any = None, reset_after: bool = False,
 ) -> Any:  # fmt: skip
     """A cell that is called directly makes one step."""
-    start = _Start(site, flatten(states))
-    y, last = _stacked(site, site.layer, Sweep(t.expand_dims(x, 0), None, False, start))
+    start = _InitialStates(site, flatten(states))
+    y, last = _stacked(site, site.layer, Unroll(t.expand_dims(x, 0), None, False, start))
     return [y[0], flatten(last)]
 
 
@@ -61,7 +62,7 @@ def _cell(
 def _bidirectional(
     site: Site, inputs: Any, initial_state: Any = None, constants: None = None, *, merge_mode: str | None
 ) -> Any:
-    x, states = _separated(inputs, initial_state, constants)
+    x, states = _sequence_and_states(inputs, initial_state, constants)
     config, half = site.layer.parts[0].config, len(states) // 2
     is_sequence = config["return_sequences"]
     # tf.keras gained `time_major` when it began to zero masked steps here. Standalone Keras did neither.
@@ -81,9 +82,8 @@ def _bidirectional(
         "mul": lambda: [a * b],
         None: lambda: [a, b],
     }
-    results: list[Any] = [
-        Masked(y, _output_mask(site) if is_sequence else None) for y in merges[merge_mode]()
-    ]
+    mask = _output_mask(site) if is_sequence else None
+    results: list[Any] = [Masked(y, mask) for y in merges[merge_mode]()]
     results += last if config.get("return_state") else []
     return results[0] if len(results) == 1 else _listed(site, results)
 
@@ -93,11 +93,11 @@ def _listed(site: Site, results: list[Any]) -> Sequence[Any]:
 
 
 def _output_mask(site: Site) -> Tensor | None:
-    """It is never reversed. From Keras 3.16 on, it ends at a recurrent layer."""
+    """The input's mask, which Keras never reverses. From Keras 3.16 on, a recurrent layer drops it."""
     return None if site.version.since(3, 16) else flatten(site.inherited)[0]
 
 
-def _separated(inputs: Any, initial_state: Any, constants: Any) -> tuple[Tensor, list[Tensor]]:
+def _sequence_and_states(inputs: Any, initial_state: Any, constants: Any) -> tuple[Tensor, list[Tensor]]:
     """Keras 2 puts the initial state after the sequence in the first argument."""
     if constants is not None:
         raise UnsupportedError("its cell takes constants; register a converter for the whole layer")
@@ -111,27 +111,25 @@ def _is_time_major(layer: Layer) -> bool:
     return bool(layer.config.get("time_major")) and layer.kind not in _CONVOLUTIONAL
 
 
-def _output(layer: Layer, done: _Pass, flips: bool) -> Tensor:
+def _output(layer: Layer, done: _Result, flips: bool) -> Tensor:
     if not layer.config["return_sequences"]:
         return done.last
     y = t.flip(done.sequence, 0) if flips else done.sequence
     return y if _is_time_major(layer) else t.moveaxis(y, 0, 1)
 
 
-class _Start:
+class _InitialStates:
     """Hands out initial states in order: the call's, a stream's, or zeros."""
 
-    def __init__(self, site: Site, given: list[Tensor], stem: str | None = None) -> None:
-        self.site, self.given, self.stem = site, given, stem
+    def __init__(self, site: Site, given: list[Tensor], prefix: str | None = None) -> None:
+        self.site, self.given, self.prefix = site, given, prefix
         self.taken: list[Tensor] = []
 
     def __call__(self, shapes: Sequence[Sequence[Dim]], dtype: DType) -> list[Tensor]:
         for shape in shapes:
             number = len(self.taken)
             if self.given and number >= len(self.given):
-                raise UnsupportedError(
-                    f"it needs more than the {len(self.given)} initial states that it gets"
-                )
+                raise UnsupportedError(f"it gets only {len(self.given)} initial states; pass one for each")
             state = self.given[number] if self.given else self.site.context.states.get(self.name(number))
             reason = "a state has a row per sequence"
             state = t.zeros(shape, dtype) if state is None else t.as_tensor(state, dtype)
@@ -139,21 +137,22 @@ class _Start:
         return self.taken[-len(shapes) :]
 
     def name(self, number: int) -> str:
-        return f"{self.stem}_state{number}" if self.stem else ""
+        return f"{self.prefix}_state{number}" if self.prefix else ""
 
 
-def _stacked(site: Site, cell: Layer, sweep: Sweep) -> tuple[Tensor, list[list[Tensor]]]:
+def _stacked(site: Site, cell: Layer, unroll: Unroll) -> tuple[Tensor, list[list[Tensor]]]:
     """No cell of a stack reads a later one, so each can run over all the steps before the next."""
     states = []
     for part in cell.parts if cell.kind == "StackedRNNCells" else [cell]:
-        x = t.cast(sweep.x, part.float_type or t.floating(sweep.x).dtype)
-        y, *last = run_cell(replace(site, layer=part), replace(sweep, x=x))
-        sweep = replace(sweep, x=y)
+        x = t.cast(unroll.x, part.float_type or t.floating(unroll.x).dtype)
+        y, *last = run_cell(replace(site, layer=part), replace(unroll, x=x))
+        unroll = replace(unroll, x=y)
         states.append(last)
-    return sweep.x, states
+    return unroll.x, states
 
 
-def _run(site: Site, x: Tensor, given: list[Tensor], zeroes: bool, suffix: str = "") -> _Pass:
+def _run(site: Site, x: Tensor, given: list[Tensor], zeroes: bool, suffix: str = "") -> _Result:
+    """One direction of a layer. With `zeroes`, a masked step gives zeros and not the output before it."""
     layer, version, mask = site.layer, site.version, flatten(site.mask)[0]
     if mask is not None and mask.ndim > 2:
         mask = t.squeeze(mask, *range(2, mask.ndim))
@@ -167,20 +166,20 @@ def _run(site: Site, x: Tensor, given: list[Tensor], zeroes: bool, suffix: str =
             "Keras before 2.2.5 ordered the states of stacked cells in ways that the file does not "
             "record; load the model in tf-keras, check it, and save it there"
         )
-    start = _Start(site, given, _state_stem(site, bool(given), suffix))
+    start = _InitialStates(site, given, _state_prefix(site, bool(given), suffix))
     reverse = bool(layer.config.get("go_backwards"))
-    y, by_cell = _stacked(site, cell, Sweep(x, mask, reverse, start))
+    y, by_cell = _stacked(site, cell, Unroll(x, mask, reverse, start))
     states = flatten(by_cell)
     if len(given) > len(states):
-        raise UnsupportedError(f"it gets {len(given)} initial states, but has {len(states)}")
-    if start.stem:
+        raise UnsupportedError(f"it gets {len(given)} initial states; pass only {len(states)}")
+    if start.prefix:
         site.context.next_states.update({start.name(number): state for number, state in enumerate(states)})
 
     is_own_cell = (cell.parts or [cell])[-1].kind in LAYERS  # then its first state is its output
     zeroes = zeroes and (version.since(3) or layer.kind not in _CONVOLUTIONAL)
     if mask is None or zeroes:
         is_state = mask is None and is_own_cell
-        return _Pass(y, by_cell[-1][0] if is_state else y[0 if reverse else -1], states)
+        return _Result(y, by_cell[-1][0] if is_state else y[0 if reverse else -1], states)
 
     # A masked step repeats the output before it. Up to 2.2.4 that starts as the state, and later as zero.
     first = start.taken[0] if is_early else t.zeros(y.shape[1:], y.dtype)
@@ -190,20 +189,20 @@ def _run(site: Site, x: Tensor, given: list[Tensor], zeroes: bool, suffix: str =
         return [output], [output]
 
     (last,), (y,) = t.scan(hold, [first], [y, mask], reverse=reverse)
-    starts_at_zero = not given and not start.stem
-    return _Pass(y, by_cell[-1][0] if is_own_cell and starts_at_zero else last, states)
+    starts_at_zero = not given and not start.prefix
+    return _Result(y, by_cell[-1][0] if is_own_cell and starts_at_zero else last, states)
 
 
-def _state_stem(site: Site, has_initial_state: bool, suffix: str) -> str | None:
+def _state_prefix(site: Site, has_initial_state: bool, suffix: str) -> str | None:
     """The name under which a stateful layer's states are fed back."""
     if not site.layer.config.get("stateful"):
         return None
     if has_initial_state and site.version.since(3):
         return None  # the given state wins at every call
-    stem = "/".join(site.context.path) + suffix
-    if has_initial_state or f"{stem}_state0" in site.context.next_states:
+    prefix = "/".join(site.context.path) + suffix
+    if has_initial_state or f"{prefix}_state0" in site.context.next_states:
         raise UnsupportedError(
             "it is stateful, and has an initial state or is called twice; rebuild it with return_state "
             "and initial_state, and feed those back with state="
         )
-    return stem
+    return prefix

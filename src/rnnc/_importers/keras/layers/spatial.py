@@ -27,14 +27,15 @@ def channels_first(x: Tensor, data_format: str | None) -> Tensor:
     return x if data_format == "channels_first" else t.moveaxis(x, -1, 1)
 
 
-def restored(y: Tensor, data_format: str | None) -> Tensor:
+def in_layout(y: Tensor, data_format: str | None) -> Tensor:
+    """Undoes `channels_first`."""
     return y if data_format == "channels_first" else t.moveaxis(y, 1, -1)
 
 
 def _per_axis(value: Any, x: Tensor) -> list[Any]:
     values = list(value) if isinstance(value, list | tuple) else [value] * (x.ndim - 2)
     if len(values) != x.ndim - 2:
-        raise UnsupportedError(f"it works on {len(values)} spatial axes, but is given {x.type}")
+        raise UnsupportedError(f"it works on {len(values)} spatial axes, but is given {x.type}; reshape that")
     return values
 
 
@@ -44,7 +45,7 @@ def _widths(padding: str, x: Tensor, spans: Sequence[Dim], strides: Sequence[int
     if padding == "causal":
         return [(span - 1, 0) for span in spans]
     if padding != "same":
-        raise UnsupportedError(f"padding={padding!r} is not followed; use valid, same or causal")
+        raise UnsupportedError(f"padding={padding!r} is not supported; use valid, same or causal")
     return same_padding(x.shape[2:], spans, strides)
 
 
@@ -71,7 +72,7 @@ def _conv(
     leading = x.shape[: x.ndim - kernel.ndim + 1]  # Keras 2 takes several batch axes
     x = t.reshape(x, [dims.product(leading), *x.shape[len(leading) :]])
     y = convolved(channels_first(x, data_format), kernel, bias, strides, padding, dilation_rate, groups)
-    y = restored(y, data_format)
+    y = in_layout(y, data_format)
     return activate(site, activation, t.reshape(y, [*leading, *y.shape[1:]]))
 
 
@@ -86,15 +87,14 @@ def _separable(
     activation: Any = None, use_bias: bool = True,
 ) -> Tensor:  # fmt: skip
     is_separable, bias = "pointwise_kernel" in site.weights, site.weights.get("bias")
-    kernel = site.weight(
-        "depthwise_kernel" if is_separable else "kernel", *kernel_size, None, depth_multiplier
-    )
+    name = "depthwise_kernel" if is_separable else "kernel"
+    kernel = site.weight(name, *kernel_size, None, depth_multiplier)
     channels, taps = t.fix(kernel.shape[-2], "a kernel is stored"), t.reshape(kernel, [*kernel_size, 1, -1])
     x = channels_first(x, data_format)
     y = convolved(x, taps, None if is_separable else bias, strides, padding, dilation_rate, channels)
     if is_separable:
         y = convolved(y, site.weight("pointwise_kernel", filters), bias, 1, "valid", 1)
-    return activate(site, activation, restored(y, data_format))
+    return activate(site, activation, in_layout(y, data_format))
 
 
 @converts(*_ranks("Conv{}DTranspose"), weights=KERNEL_AND_BIAS)
@@ -105,7 +105,7 @@ def _conv_transpose(
 ) -> Tensor:  # fmt: skip
     """The gradient of the convolution that would map the result back to x."""
     if groups != 1 or padding not in ("valid", "same"):
-        raise UnsupportedError("it is followed only with one group and valid or same padding")
+        raise UnsupportedError("only one group and valid or same padding are supported; register a converter")
     x, kernel = channels_first(x, data_format), site.weight("kernel", *kernel_size, filters, None)
     strides, dilations = _per_axis(strides, x), _per_axis(dilation_rate, x)
     cuts = []
@@ -116,10 +116,9 @@ def _conv_transpose(
         else:
             total = span - stride if extra is None else span - span % 2 - extra
         cuts.append((max(total, 0) // 2, total - max(total, 0) // 2))
-    weight = taps_last(kernel)
-    bias = site.weights.get("bias")
+    weight, bias = taps_last(kernel), site.weights.get("bias")
     y = convolution.conv_transpose(x, weight, bias, strides=strides, padding=cuts, dilations=dilations)
-    return activate(site, activation, restored(y, data_format))
+    return activate(site, activation, in_layout(y, data_format))
 
 
 @converts(*_ranks("MaxPooling{}D", "AveragePooling{}D"))
@@ -129,9 +128,8 @@ def _pooling(
     x = channels_first(x, data_format)
     sizes, strides = _per_axis(pool_size, x), _per_axis(strides or pool_size, x)
     kind, widths = "max" if "Max" in site.layer.kind else "average", _widths(padding, x, sizes, strides)
-    return restored(
-        pool(kind, x, sizes, strides=strides, padding=widths, dilations=[1] * len(sizes)), data_format
-    )
+    y = pool(kind, x, sizes, strides=strides, padding=widths, dilations=[1] * len(sizes))
+    return in_layout(y, data_format)
 
 
 @converts(*_ranks("GlobalMaxPooling{}D", "GlobalAveragePooling{}D"))
@@ -169,7 +167,7 @@ def _upsampling(
     site: Site, x: Tensor, *, size: Any, data_format: str | None = None, interpolation: str = "nearest"
 ) -> Tensor:
     if interpolation != "nearest" and (interpolation != "bilinear" or not site.version.since(2, 3)):
-        raise UnsupportedError(f"interpolation={interpolation!r} is not followed; register a converter")
+        raise UnsupportedError(f"interpolation={interpolation!r} is not supported; register a converter")
     for axis, factor in enumerate(_per_axis(size, x), start=2 if data_format == "channels_first" else 1):
         if interpolation == "nearest":
             x = resize(x, axis, x.shape[axis] * factor, mode="nearest", coordinates="asymmetric")
