@@ -35,15 +35,13 @@ class Batches:
             counts = [x.shape[axis] for x, axis in zip(self.arrays, self._axes) if x.ndim]
             if len(set(counts)) != 1 or not counts[0]:
                 found = f"arrays of {counts} rows" if counts else "no array"
-                raise InputError(
-                    f"{what} holds {found}; each needs one row for every example, and one or more"
-                )
+                raise InputError(f"{what} holds {found}; give each array one row for every example")
             self.rows = counts[0]
         elif hasattr(data, "shape") or isinstance(data, str | bytes | Mapping) or not _is_iterable(data):
             raise InputError(f"{what} is a {type(data).__name__}; {_FORMS}")
 
     def _batch_axes(self, model: Trainable) -> list[int]:
-        """A model may fix its batch size, so it is first shown one batch, and then all the data."""
+        """The axis to cut in each array. A model may fix its batch size at one batch, or at all the data."""
         cut = [x[: self.size] if x.ndim else x for x in self.arrays]
         found = survey(model, self._nest(cut)) or survey(model, self._nest(self.arrays))
         axes = [0] * len(cut) if found is None else found.batch_axes
@@ -58,7 +56,7 @@ class Batches:
 
     @property
     def count(self) -> int | None:
-        """Of the batches in an epoch, if that is known."""
+        """The number of batches in an epoch, if that is known."""
         if self.rows is not None:
             return -(-self.rows // self.size)
         try:
@@ -68,7 +66,7 @@ class Batches:
 
     @property
     def is_stored(self) -> bool:
-        """Whether reading it changes nothing, such as the state of a loader's shuffling."""
+        """Whether it can be read with no side effect, such as advancing a loader's shuffling."""
         return isinstance(self._data, Sequence)
 
     @property
@@ -81,14 +79,8 @@ class Batches:
             rows = np.arange(self.rows) if seed is None else _shuffled(self.rows, seed)
             for start in range(0, self.rows, self.size):
                 chosen = rows[start : start + self.size]
-                yield tuple(
-                    self._nest(
-                        [
-                            x[(slice(None),) * axis + (chosen,)] if x.ndim else x
-                            for x, axis in zip(self.arrays, self._axes)
-                        ]
-                    )
-                )
+                indices = ((*[slice(None)] * axis, chosen) for axis in self._axes)
+                yield tuple(self._nest([x[i] if x.ndim else x for x, i in zip(self.arrays, indices)]))
             return
         batch = None
         for batch in self._data:
@@ -99,30 +91,26 @@ class Batches:
             raise InputError(f"{self._what} gives no batch; it is empty, or an iterator that is used up")
 
 
-def arrays_in(batch: Sequence[Any]) -> list[Array]:
-    return [as_array(x, "a batch") for x in _leaves(batch)]
-
-
 def rows_of(batch: Sequence[Any], axes: Sequence[int | None]) -> int:
     """The weight of a batch in a mean: its number of examples. With no batch axis, its steps count."""
-    pairs = [(shape, axis) for shape, axis in zip(map(np.shape, _leaves(batch)), axes) if shape]
+    pairs = [(shape, axis) for shape, axis in zip(map(np.shape, arrays_in(batch)), axes) if shape]
     shape, axis = next((pair for pair in pairs if pair[1] is not None), pairs[0] if pairs else ((1,), 0))
     return int(shape[axis or 0])
 
 
-def _leaves(batch: Sequence[Any]) -> list[Any]:
+def arrays_in(batch: Sequence[Any]) -> list[Any]:
     leaves: list[Any] = []
     flatten(tuple(batch), leaves, fix_numbers=True)
     return leaves
 
 
 def _shuffled(count: int, seed: Sequence[int]) -> Array:
-    """From raw bits, which no release of NumPy changes, so that a checkpoint outlives an upgrade."""
+    """A permutation from raw bits, which NumPy keeps stable, so that a run resumes after an upgrade."""
     return np.argsort(np.random.PCG64(seed).random_raw(count), kind="stable")
 
 
 def _tree(data: tuple[Any, ...], leaves: list[Any]) -> Tree:
-    """Rows in a Python list are examples, though `flatten` would take them for a nest of arguments."""
+    """How the data nests. A Python list in it is one array of examples, and not a level of nesting."""
 
     def joined(item: Any) -> Any:
         if isinstance(item, list):

@@ -14,7 +14,7 @@ from rnnc._trace.builder import is_tracing
 from rnnc.nn import _checks
 from rnnc.nn._model import Model
 from rnnc.nn._programs import Method, mapped
-from rnnc.nn._scope import inside
+from rnnc.nn._scope import layer_scope
 from rnnc.tensor import Tensor
 from rnnc.tensor._control import output_and_state, step_mask
 from rnnc.tensor._maths import floats
@@ -32,9 +32,7 @@ class Cell(Model):
 
     def __init__(self, *state_sizes: int | Sequence[int]) -> None:
         shapes = [size if isinstance(size, tuple | list) else [size] for size in state_sizes]
-        self._state_shapes = tuple(
-            tuple(_checks.count("a state's size", n) for n in shape) for shape in shapes
-        )
+        self._state_shapes = tuple(tuple(_checks.count("a state's size", n) for n in x) for x in shapes)
 
     @property
     def state_shapes(self) -> list[tuple[int, ...]]:
@@ -50,8 +48,8 @@ class Cell(Model):
     def begin_state(self, batch: Dim = 1) -> list[Any]:
         """The first state of `batch` sequences: arrays, or tensors inside a `forward`."""
         if is_tracing():
-            with inside(self):
-                return self._fitted(self.initial_state(batch), batch, "initial_state gives")
+            with layer_scope(self):
+                return self._checked_state(self.initial_state(batch), batch, "initial_state gives")
         rows = np.zeros(_checks.count("batch", batch), np.float32)
         method = Method.of(self, self._state_for)
         return self._run(method, [rows], {}) if self.state_shapes else []
@@ -84,7 +82,7 @@ class Cell(Model):
             reverse: Runs from the last step to the first. Each output stays at the position of its input.
         """
         axis = _checks.time_axis(layout)
-        # Lists are joined and parted out here, so that outside a model one engine serves every length.
+        # A list is stacked before the compiled part and split after it, so one engine serves every length.
         is_list = isinstance(inputs, list | tuple) and flatten(inputs, []) != 0
         if is_list:
             inputs = _stacked(inputs, axis)
@@ -104,6 +102,7 @@ class Cell(Model):
         """Raises for a cell that needs the whole sequence."""
 
     def _state_for(self, rows: Tensor) -> list[Any]:
+        """`begin_state` as a function of a tensor, so that the batch size stays dynamic."""
         return self.begin_state(rows.shape[0])
 
     def _step(self, x: Any, state: Any = None, *context: Any, **named: Any) -> tuple[Any, State]:
@@ -113,16 +112,16 @@ class Cell(Model):
             given = tensor.asarray(x)
             if given.ndim == 0:
                 raise InputError("a step's input must be [batch, ...], not a scalar")
-            old = self._first(state, given.shape[0])
+            old = self._given_or_first(state, given.shape[0])
             output, new = output_and_state(self.forward(given, old, *context, **named))
-            return output, self._fitted(new, given.shape[0], "forward returns")
+            return output, self._checked_state(new, given.shape[0], "forward returns")
 
         return self._traced(step, x)
 
     def _unroll(
         self, x: Any, state: Any, lengths: Any, mask: Any, axis: int, reverse: bool
     ) -> tuple[Any, State]:
-        with inside(self):
+        with layer_scope(self):
             steps = tensor.asarray(x)
             if steps.ndim < 2:
                 raise InputError(f"unroll takes an array with axes for batch and time, not {steps.type}")
@@ -130,35 +129,35 @@ class Cell(Model):
             live = step_mask(steps.shape[0], lengths, mask, time_is_first=axis == 0)
             if live is not None:
                 live = t.with_shape(live, steps.shape[:2], "lengths and masks have an entry for each row")
-            outputs, final = self._over_time(steps, self._first(state, steps.shape[1]), live, reverse)
+            outputs, final = self._over_time(
+                steps, self._given_or_first(state, steps.shape[1]), live, reverse
+            )
             return mapped(lambda y: t.moveaxis(y, 0, axis), outputs), final
 
     def _over_time(self, x: Tensor, state: State, mask: Tensor | None, reverse: bool) -> tuple[Any, State]:
         """x is [time, batch, ...] and mask is [time, batch]."""
-        # A class's own way through a sequence holds only for the step that the same class defines.
+        # A class's `_run_steps` repeats its own `forward`, and cannot stand in for an overridden one.
         owner = next(kind for kind in type(self).__mro__ if "forward" in vars(kind))
-        sweep = Cell._sweep if "forward" in vars(self) else vars(owner).get("_sweep", Cell._sweep)
-        return self._traced(lambda: sweep(self, x, state, mask, reverse), x[0])
+        own = {} if "forward" in vars(self) else vars(owner)
+        scan = own.get("_run_steps", Cell._run_steps)
+        return self._traced(lambda: scan(self, x, state, mask, reverse), x[0])
 
-    def _sweep(self, x: Tensor, state: State, mask: Tensor | None, reverse: bool) -> tuple[Any, State]:
+    def _run_steps(self, x: Tensor, state: State, mask: Tensor | None, reverse: bool) -> tuple[Any, State]:
+        """Runs the cell over time. A subclass may do the same in a faster way."""
         return tensor.scan(self._step, x, state, mask=mask, reverse=reverse)
 
-    def _first(self, state: Any, batch: Dim) -> State:
-        return self._fitted(self.begin_state(batch) if state is None else state, batch, "it was given")
+    def _given_or_first(self, state: Any, batch: Dim) -> State:
+        return self._checked_state(self.begin_state(batch) if state is None else state, batch, "it was given")
 
-    def _fitted(self, state: Any, batch: Dim, origin: str) -> State:
+    def _checked_state(self, state: Any, batch: Dim, origin: str) -> State:
         shapes = [(batch, *shape) for shape in self.state_shapes]
         if not isinstance(state, list | tuple) or len(state) != len(shapes):
             found = f"a list of {len(state)}" if isinstance(state, list | tuple) else f"{state!r:.80}"
             raise InputError(
                 f"its state is a list of {len(shapes)} tensors, as from begin_state, but {origin} {found}"
             )
-        return [
-            t.with_shape(
-                floats(x), shape, f"state {index} must have shape {list(shape)}, but {origin} another"
-            )
-            for index, (x, shape) in enumerate(zip(state, shapes))
-        ]
+        reasons = (f"state {i} must have shape {list(x)}, but {origin} another" for i, x in enumerate(shapes))
+        return list(map(t.with_shape, map(floats, state), shapes, reasons))
 
 
 def _stacked(steps: Sequence[Any], axis: int) -> Any:

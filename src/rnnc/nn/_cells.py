@@ -1,13 +1,12 @@
 """The library's cells. Their weights have the names, shapes and gate orders of PyTorch's."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from rnnc import tensor
 from rnnc._errors import InputError
-from rnnc._library import recurrent
 from rnnc.nn import _checks, _gates
 from rnnc.nn._cell import Cell, State
 from rnnc.nn._layers import step_input
@@ -16,64 +15,47 @@ from rnnc.nn._parameter import Parameter, Uniform
 from rnnc.tensor import Tensor
 
 
-class _Gated(Cell):
-    """Steps with a function of the library, and unrolls as its named layer."""
+class _Gated(_gates.Gates, Cell):
+    """A built-in cell. It unrolls as the library's named layer, which exporters know."""
 
-    _one_step: ClassVar[Callable[..., list[Tensor]]]
-    _all_steps: ClassVar[Callable[..., list[Tensor]]]
     weight_ih: Parameter
 
     def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         if x.ndim != 2:
-            raise InputError(
-                f"a step's input must be [batch, features], not {x.type}; a sequence needs unroll"
-            )
-        new = type(self)._one_step(step_input(x, self.weight_ih), *state, **self._operands())
+            raise InputError(f"a step takes [batch, features], not {x.type}; a sequence needs unroll")
+        new = type(self)._one_step(step_input(x, self.weight_ih), *state, **self._operands(vars(self)))
         return new[0], new
 
-    def _sweep(self, x: Tensor, state: State, mask: Tensor | None, reverse: bool) -> tuple[Tensor, State]:
+    def _run_steps(self, x: Tensor, state: State, mask: Tensor | None, reverse: bool) -> tuple[Tensor, State]:
         if x.ndim != 3:
             raise InputError(f"its input needs axes for batch, time and features, but has {x.ndim}")
         x = step_input(x, self.weight_ih)
-        y, *final = type(self)._all_steps(x, *state, **self._operands(), mask=mask, reverse=reverse)
+        y, *final = type(self)._all_steps(x, *state, **self._operands(vars(self)), mask=mask, reverse=reverse)
         return y, final
 
-    def _operands(self) -> dict[str, Any]:
-        raise NotImplementedError
 
-
-class RNNCell(_Gated):
+class RNNCell(_gates.RNNGates, _Gated):
     """h = activation(W x + R h + b). The state is [h]."""
-
-    _one_step, _all_steps = recurrent.rnn_step, recurrent.rnn
 
     def __init__(self, hidden: int, *, activation: str = "tanh", bias: bool = True) -> None:
         super().__init__(_checks.count("hidden", hidden))
         self.activation = _gates.activation_name(activation)
         vars(self).update(_gates.make_weights(1, hidden, bias))
 
-    def _operands(self) -> dict[str, Any]:
-        return _gates.rnn_operands(vars(self), self.activation)
 
-
-class GRUCell(_Gated):
+class GRUCell(_gates.GRUGates, _Gated):
     """Gates are ordered r z n, and z weights the old state. The state is [h].
 
     With `reset_after`, r scales R h + b, as in PyTorch and cuDNN; without, it scales h before the product.
     """
-
-    _one_step, _all_steps = recurrent.gru_step, recurrent.gru
 
     def __init__(self, hidden: int, *, reset_after: bool = True, bias: bool = True) -> None:
         super().__init__(_checks.count("hidden", hidden))
         self.reset_after = reset_after
         vars(self).update(_gates.make_weights(3, hidden, bias))
 
-    def _operands(self) -> dict[str, Any]:
-        return _gates.gru_operands(vars(self), self.reset_after)
 
-
-class LSTMCell(_Gated):
+class LSTMCell(_gates.LSTMGates, _Gated):
     """Gates are ordered i f g o. The state is [h, c].
 
     Args:
@@ -86,8 +68,6 @@ class LSTMCell(_Gated):
         bias: Whether there are biases.
     """
 
-    _one_step, _all_steps = recurrent.lstm_step, recurrent.lstm
-
     def __init__(
         self,
         hidden: int,
@@ -99,15 +79,16 @@ class LSTMCell(_Gated):
         forget_bias: float = 0.0,
         bias: bool = True,
     ) -> None:
-        hidden, projection = _checks.count("hidden", hidden), _gates.optional_size("projection", projection)
+        hidden, projection = _checks.count("hidden", hidden), _checks.optional_count("projection", projection)
         super().__init__(projection or hidden, hidden)
-        self.cell_clip, self.gate_clip = _limit("cell_clip", cell_clip), _limit("gate_clip", gate_clip)
+        self.cell_clip = _checks.limit("cell_clip", cell_clip)
+        self.gate_clip = _checks.limit("gate_clip", gate_clip)
         self.forget_bias = _checks.number("forget_bias", forget_bias)
         vars(self).update(_gates.make_weights(4, hidden, bias, projection))
         self.weight_peep = Parameter((3, hidden), Uniform(hidden)) if peepholes else None
 
-    def _operands(self) -> dict[str, Any]:
-        operands = _gates.lstm_operands(vars(self))
+    def _operands(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        operands = super()._operands(weights)
         if self.forget_bias:
             offsets = tensor.asarray(np.repeat([0.0, self.forget_bias, 0.0, 0.0], self.state_shapes[1]))
             operands["bias"] = offsets if operands["bias"] is None else operands["bias"] + offsets
@@ -137,9 +118,3 @@ class LayerNormLSTMCell(Cell):
         c = tensor.sigmoid(f + self.forget_bias) * c + tensor.sigmoid(i) * tensor.tanh(g)
         h = tensor.sigmoid(o) * tensor.tanh(self.norm_c(c))
         return h, [h, c]
-
-
-def _limit(name: str, value: float | None) -> float | None:
-    if value is not None and _checks.number(name, value, 0) == 0:
-        raise InputError(f"{name} must be above 0; None turns it off")
-    return None if value is None else float(value)

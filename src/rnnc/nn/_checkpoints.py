@@ -43,9 +43,8 @@ def save(model: Module, path: str | os.PathLike[str], notes: Any = None, run: An
     tensors = {name: np.asarray(x, order="C") for name, x in tensors.items()}
     frozen = sorted(name for name, item in held.items() if not item.trainable)
     try:
-        record = json.dumps(
-            {"frozen": frozen, "optimizers": _optimizers(model), "notes": notes, "run": run}, default=_plain
-        )
+        entries = {"frozen": frozen, "optimizers": _optimizers(model), "notes": notes, "run": run}
+        record = json.dumps(entries, default=_plain)
     except (TypeError, ValueError) as error:
         raise InputError(f"the notes cannot be saved: {error}; use numbers, text, lists and dicts") from None
     envelope = {"version": VERSION, "sha256": _checksum(record, tensors), "record": record}
@@ -79,7 +78,7 @@ def read(path: str | os.PathLike[str]) -> Checkpoint:
 
 
 def restore(model: Module, checkpoint: Checkpoint, path: str | os.PathLike[str]) -> None:
-    """All of it, or if a part does not fit, none."""
+    """Restores all of the checkpoint, or none of it if a part does not fit."""
     model._migrate_all(checkpoint.parameters)
     held = model.parameters()
     before = {item: dict(vars(item)) for item in held.values()}
@@ -101,13 +100,13 @@ def restore(model: Module, checkpoint: Checkpoint, path: str | os.PathLike[str])
 
 
 def set_weights(model: Module, checkpoint: Checkpoint, partial: bool = False) -> None:
-    """A layer that has never been used has no weights to save, and needs none."""
+    """Takes the weights alone. A layer that has never been used has none, and needs none."""
     model._migrate_all(checkpoint.parameters)
     held = model.parameters()
     saved = {id(held[name]) for name in checkpoint.parameters if name in held}
     missing = [name for name, item in held.items() if id(item) not in saved and item._array is not None]
     if missing and not partial:
-        raise InputError(f"the checkpoint lacks the parameters {missing}")
+        raise InputError(f"the checkpoint lacks the parameters {missing}; model.load takes partial=True")
     model.set_parameters(checkpoint.parameters, partial=True)
 
 

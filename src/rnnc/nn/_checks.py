@@ -26,6 +26,12 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
     return float(value)
 
 
+def limit(name: str, value: Any) -> float | None:
+    if value is not None and number(name, value, 0) == 0:
+        raise InputError(f"{name} must be above 0; None turns it off")
+    return None if value is None else float(value)
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, Integral | np.bool_) or value not in (0, 1):
         raise InputError(f"{name} must be True or False, not {value!r:.80}")

@@ -9,7 +9,7 @@ from rnnc._errors import InputError
 from rnnc._importers.signature import as_array
 from rnnc._trace import Tensor
 from rnnc.nn import _checks
-from rnnc.nn._losses import log_probabilities, named, reduced, scores_of, tensor_of, within
+from rnnc.nn._losses import log_probabilities, loss_scope, reduced, scores_of, steps_within, tensor_of
 
 _NEVER = -1e30  # the logarithm of 0; -inf would make differences, and so gradients, NaN
 
@@ -38,7 +38,7 @@ def ctc_loss(
         reduction: "mean" divides each row by its number of labels, as PyTorch does, and averages the rows.
             The others are "sum" and "none".
     """
-    with named("ctc_loss"):
+    with loss_scope("ctc_loss"):
         logits, labels = scores_of(logits), tensor_of(labels, "the labels")
         logits = t.with_shape(logits, [None] * 3, "the logits have a batch, frames and classes")
         logits = t.moveaxis(logits, _checks.time_axis(layout), 1)
@@ -49,10 +49,10 @@ def ctc_loss(
         labels = t.with_shape(labels, [logits.shape[0], None], "the labels are padded to [batch, longest]")
         live = t.full(logits.shape[:2], True)
         if lengths is not None:
-            live = within(tensor_of(lengths, "the lengths"), logits.shape)
+            live = steps_within(tensor_of(lengths, "the lengths"), logits.shape)
         if label_lengths is None:  # up to the last real label, so that a negative id before it is refused
             label_lengths = t.max(t.where(labels >= 0, t.arange(labels.shape[1]) + 1, 0), 1)
-        present = within(tensor_of(label_lengths, "the label lengths"), labels.shape)
+        present = steps_within(tensor_of(label_lengths, "the label lengths"), labels.shape)
         t.check_range(t.where(present, labels, 0), 0, classes - 1, "label")
         blanks = t.sum(present & (labels == blank), 1)
         t.check_range(blanks, 0, 0, f"class {blank} is the blank, and cannot be a label; its count in a row,")
@@ -82,11 +82,8 @@ def ctc_greedy_decode(
     scores = np.moveaxis(scores, _checks.time_axis(layout), 1)
     batch, frames, classes = scores.shape
     lengths = np.full(batch, frames) if lengths is None else as_array(lengths, "the lengths")
-    if (
-        lengths.shape != (batch,)
-        or lengths.dtype.kind not in "iu"
-        or np.any((lengths < 0) | (lengths > frames))
-    ):
+    is_valid = lengths.shape == (batch,) and lengths.dtype.kind in "iu"
+    if not is_valid or np.any((lengths < 0) | (lengths > frames)):
         raise InputError(f"the lengths must be {batch} whole numbers from 0 to {frames}, not {lengths!r:.80}")
     live = np.arange(frames) < lengths[:, None]
     if np.isnan(scores[live]).any():
@@ -105,7 +102,8 @@ def _blank(blank: Any, classes: int) -> int:
 def _forward(scores: Tensor, labels: Tensor, repeats: Tensor, live: Tensor, blank: int) -> Tensor:
     """[batch, longest + 1]: for each n, the log-probability that a row's frames spell its first n labels.
 
-    The states are in two tracks: `gaps[n]` is on a blank after n labels, and `marks[n]` is on label n.
+    This is CTC's forward algorithm, with its states split in two: `on_blank[n]` is a path that rests on a
+    blank after n labels, and `on_label[n]` is one that rests on label n.
     """
     batch, frames, classes = scores.shape
     longest = labels.shape[1]
@@ -113,22 +111,20 @@ def _forward(scores: Tensor, labels: Tensor, repeats: Tensor, live: Tensor, blan
     rows = t.expand_dims(t.arange(batch), 1) * classes + labels
     emissions = t.moveaxis(t.take(by_class, rows, wrap=False, what="label"), 2, 0)
 
-    def spelt(gaps: Tensor, marks: Tensor) -> Tensor:
-        return _log_add(gaps, t.pad(marks, [(1, 0)], _NEVER))
+    def completed(on_blank: Tensor, on_label: Tensor) -> Tensor:
+        return _log_add(on_blank, t.pad(on_label, [(1, 0)], _NEVER))
 
     def step(state: list[Tensor], items: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        (gaps, marks), (of_labels, of_blank, running) = state, items
-        done = spelt(gaps, marks)
-        entering = t.where(repeats, t.narrow(gaps, 1, 0, longest), t.narrow(done, 1, 0, longest))
-        following = [done + t.expand_dims(of_blank, 1), _log_add(marks, entering) + of_labels]
+        (on_blank, on_label), (of_labels, of_blank, running) = state, items
+        done = completed(on_blank, on_label)
+        entering = t.where(repeats, t.narrow(on_blank, 1, 0, longest), t.narrow(done, 1, 0, longest))
+        following = [done + t.expand_dims(of_blank, 1), _log_add(on_label, entering) + of_labels]
         return [t.where(t.expand_dims(running, 1), new, old) for new, old in zip(following, state)], []
 
     start = t.broadcast_to(t.where(t.arange(longest + 1) == 0, 0.0, _NEVER), [batch, longest + 1])
     sequences = [emissions, t.transpose(scores[:, :, blank]), t.transpose(live)]
-    final, _ = t.scan(
-        step, [t.cast(start, scores.dtype), t.full(labels.shape, _NEVER, scores.dtype)], sequences
-    )
-    return spelt(*final)
+    first = [t.cast(start, scores.dtype), t.full(labels.shape, _NEVER, scores.dtype)]
+    return completed(*t.scan(step, first, sequences)[0])
 
 
 def _log_add(a: Tensor, b: Tensor) -> Tensor:

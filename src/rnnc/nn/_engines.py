@@ -9,7 +9,7 @@ from rnnc._errors import InputError
 from rnnc._importers.signature import as_array
 from rnnc._ir.binding import bind_sizes, check_guards
 from rnnc._runtime.engine import Engine
-from rnnc.nn._parameter import tracing
+from rnnc.nn._parameter import parameter_lock
 from rnnc.nn._programs import Method, program_of
 from rnnc.nn._scope import Layer
 from rnnc.nn._snapshot import ENGINES, STEPS, Snapshot
@@ -77,7 +77,7 @@ def _cached(
     key, shapes = (method.function.__name__, kind, repr(tree), dtypes), tuple([x.shape for x in arrays])
     if (engine := _current(method.model, store).find(key, shapes)) is not None:
         return engine
-    with tracing():
+    with parameter_lock():
         cache = _current(method.model, store)
         if (engine := cache.find(key, shapes)) is None:
             engine = build(method.by_name(args, kwargs))
@@ -91,7 +91,7 @@ def _current(model: Layer, store: str) -> _Cache:
     """The model's cache, which is emptied if anything that a trace may read has changed."""
     cache: _Cache | None = vars(model).get(store)
     if cache is None or not cache.snapshot.is_current():
-        with tracing():  # another thread's trace may be half way through making parameters
+        with parameter_lock():  # another thread's trace may be half way through making parameters
             cache = vars(model).get(store)
             if cache is None or not cache.snapshot.is_current():
                 cache = vars(model)[store] = _Cache(Snapshot(model, store == ENGINES))

@@ -14,8 +14,8 @@ from rnnc._archive.atomic import as_path
 from rnnc._errors import FormatError, InputError
 from rnnc.nn import _checkpoints, _checks, _fingerprints
 from rnnc.nn._batches import Batches, rows_of
-from rnnc.nn._metrics import Metric, Metrics, accuracy, add, losses_in, means, metrics_of
-from rnnc.nn._progress import Report
+from rnnc.nn._metrics import Metric, Metrics, Totals, accuracy, add, losses_in, means, metrics_of
+from rnnc.nn._progress import Progress
 from rnnc.nn._state import setup_of
 from rnnc.nn._survey import Survey, survey
 from rnnc.nn._training import Trainable
@@ -27,11 +27,11 @@ _START_ANEW = "call model.load_checkpoint, and then fit with another file as che
 class _Run:
     """How far a call of `fit` has come. A checkpoint holds it, under these names."""
 
-    plan: dict[str, Any]  # how arrays are batched, and under "data" what tells the data from other data
+    plan: dict[str, Any]  # how arrays are batched; under "data", the fingerprints of the data
     order: list[int] = field(default_factory=list)  # the random state as this epoch began, which shuffles it
     epoch: int = 0
     batch: int = 0
-    totals: dict[str, list[float]] = field(default_factory=dict)  # of this epoch so far
+    totals: Totals = field(default_factory=dict)  # of this epoch so far
     history: dict[str, list[float]] = field(default_factory=dict)
     has_stopped: bool = False
 
@@ -67,7 +67,7 @@ def fit(
         resume: Goes on from `checkpoint` if that exists, on the same data. `epochs` includes those done.
         progress: Shows a bar and a line for each epoch on stderr.
     """
-    epochs, measures = _checks.count("epochs", epochs), metrics_of(metrics)
+    epochs, functions = _checks.count("epochs", epochs), metrics_of(metrics)
     batches = Batches(model, data, batch_size, "the data")
     held_out = None if validation is None else Batches(model, validation, batch_size, "the validation data")
     _check_batching(batch_size, epochs, [batches] if held_out is None else [batches, held_out])
@@ -81,7 +81,7 @@ def fit(
         run, rest = _resumed(model, path, run.plan, batches)
     elif path is not None:
         _refuse_to_replace(path)
-    follows_rows = path is not None and not batches.rows
+    hashes_batches = path is not None and not batches.rows
 
     def save() -> None:
         nonlocal is_own_file
@@ -92,29 +92,30 @@ def fit(
             is_own_file = True
 
     while run.epoch < epochs and not run.has_stopped:
-        report = Report(f"epoch {run.epoch + 1}/{epochs}", progress)
+        display = Progress(f"epoch {run.epoch + 1}/{epochs}", progress)
         if not run.batch:
             run.order = setup_of(model).random._values().tolist()
-        training = _Pass(model, model.train_one_batch, measures, run.totals)
-        with report.bar(batches.count) as advance:
-            for batch in rest or itertools.islice(
-                batches.epoch(run.order if shuffle else None), run.batch, None
-            ):
+        training = _Pass(model, model.train_one_batch, functions, run.totals)
+        with display.bar(batches.count) as advance:
+            order = run.order if shuffle else None
+            for batch in rest or itertools.islice(batches.epoch(order), run.batch, None):
                 training.run(batch, f"epoch {run.epoch + 1}, batch {run.batch + 1}")
                 run.batch += 1
-                if follows_rows:
+                if hashes_batches:
                     run.plan["data"]["done"] = _fingerprints.with_batch(run.plan["data"]["done"], batch)
                 advance(run.batch, means(run.totals))
                 if every and run.batch % every == 0:
                     save()
-        if follows_rows:
+        if hashes_batches:
             _note_epoch(run)
         rest = None
         figures = means(run.totals)
         if held_out is not None:
-            found = _evaluated(model, held_out, measures, Report("validation", progress), "validation batch")
+            found = _evaluated(
+                model, held_out, functions, Progress("validation", progress), "validation batch"
+            )
             figures |= {f"validation_{name}": value for name, value in found.items()}
-        report.finish(figures)
+        display.finish(figures)
         for name, value in figures.items():
             run.history.setdefault(name, []).append(value)
         run.epoch, run.batch, run.totals = run.epoch + 1, 0, {}
@@ -135,19 +136,19 @@ def evaluate(
     progress: bool = False,
 ) -> dict[str, float]:
     """The mean loss and metrics in eval mode. It changes nothing. The arguments are those of `fit`."""
-    batches, report = Batches(model, data, batch_size, "the data"), Report("evaluation", progress)
+    batches, display = Batches(model, data, batch_size, "the data"), Progress("evaluation", progress)
     _check_batching(batch_size, 1, [batches])
-    figures = _evaluated(model, batches, metrics_of(metrics), report, "batch")
-    report.finish(figures)
+    figures = _evaluated(model, batches, metrics_of(metrics), display, "batch")
+    display.finish(figures)
     return figures
 
 
 def _evaluated(
-    model: Trainable, batches: Batches, measures: dict[str, Metric], report: Report, what: str
+    model: Trainable, batches: Batches, functions: dict[str, Metric], display: Progress, what: str
 ) -> dict[str, float]:
-    totals: dict[str, list[float]] = {}
-    evaluation = _Pass(model, model.test_one_batch, measures, totals)
-    with report.bar(batches.count) as advance:
+    totals: Totals = {}
+    evaluation = _Pass(model, model.test_one_batch, functions, totals)
+    with display.bar(batches.count) as advance:
         for number, batch in enumerate(batches.epoch(), 1):
             evaluation.run(batch, f"{what} {number}")
             advance(number, means(totals))
@@ -158,37 +159,29 @@ class _Pass:
     """Runs the batches of one pass over the data, and adds their figures to `totals`."""
 
     def __init__(
-        self,
-        model: Trainable,
-        step: Callable[..., Any],
-        measures: dict[str, Metric],
-        totals: dict[str, list[float]],
+        self, model: Trainable, step: Callable[..., Any], metrics: dict[str, Metric], totals: Totals
     ) -> None:
-        self._model, self._step, self._measures, self._totals = model, step, measures, totals
+        self._model, self._step, self._metrics, self._totals = model, step, metrics, totals
         self._survey: Survey | None = None
 
     def run(self, batch: tuple[Any, ...], place: str) -> None:
         try:
-            result, outputs = (
-                self._step(*batch, outputs=True) if self._measures else (self._step(*batch), None)
-            )
+            result, y = self._step(*batch, outputs=True) if self._metrics else (self._step(*batch), None)
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
         found = self._survey = self._survey or survey(self._model, batch) or Survey([0] * len(batch), (), 0.0)
         rows = rows_of(batch, found.batch_axes)
         for name, value in losses_in(result).items():
             add(self._totals, name, value, rows)
-        for name, measure in self._measures.items():
-            if measure is accuracy:
-                measure = partial(accuracy, ignored_ids=found.ignored_ids, threshold=found.threshold)
-            add(self._totals, name, measure(outputs, *batch[setup_of(self._model).inputs :]), rows)
+        for name, metric in self._metrics.items():
+            if metric is accuracy:
+                metric = partial(accuracy, ignored_ids=found.ignored_ids, threshold=found.threshold)
+            add(self._totals, name, metric(y, *batch[setup_of(self._model).inputs :]), rows)
 
 
 def _check_batching(batch_size: int | None, epochs: int, sources: list[Batches]) -> None:
     if batch_size is not None and all(source.rows is None for source in sources):
-        raise InputError(
-            "batch_size= is for a tuple of arrays; an iterable is batched already, so leave it out"
-        )
+        raise InputError("batch_size= is for a tuple of arrays; leave it out, as this is batched already")
     if epochs > 1 and any(source.runs_once for source in sources):
         raise InputError(
             f"a generator or iterator can be read once, but there are {epochs} epochs; "
@@ -197,7 +190,7 @@ def _check_batching(batch_size: int | None, epochs: int, sources: list[Batches])
 
 
 def _checkpoint_path(checkpoint: str | os.PathLike[str] | None, is_needed: bool) -> Path | None:
-    """A path that cannot be written is better found now than after an epoch."""
+    """Checks the path now, so that a bad one does not fail after an epoch of training."""
     if checkpoint is None:
         if is_needed:
             raise InputError("resume= and checkpoint_every= need checkpoint=, the path of the file")
@@ -259,11 +252,11 @@ def _resumed(
 
 
 def _gives_again(batches: Batches, fingerprint: str) -> bool:
-    """An iterable that gives other rows on every pass, as with random augmentation, cannot be held to any."""
+    """Whether an epoch has this fingerprint. It passes if no two epochs agree, as with augmentation."""
     found = _fingerprints.of_batches(batches.epoch())
-    return found == fingerprint or (
-        not batches.runs_once and found != _fingerprints.of_batches(batches.epoch())
-    )
+    if found == fingerprint or batches.runs_once:
+        return found == fingerprint
+    return found != _fingerprints.of_batches(batches.epoch())
 
 
 def _note_epoch(run: _Run) -> None:

@@ -31,12 +31,12 @@ from rnnc._runtime.nesting import Signature, nester
 from rnnc._trace import Tensor
 from rnnc._trace.builder import current, current_source
 from rnnc._trace.tensor import copied, emit
-from rnnc.nn._found_weights import found_weights, with_named_weights
+from rnnc.nn._imported_weights import found_weights, with_named_weights
 from rnnc.nn._model import Model
-from rnnc.nn._parameter import Parameter, tracing
+from rnnc.nn._parameter import Parameter, parameter_lock
 from rnnc.nn._programs import Method
-from rnnc.nn._scope import outermost
-from rnnc.nn._variables import recording
+from rnnc.nn._scope import root_scope
+from rnnc.nn._variables import current_step
 
 
 class Imported(Model):
@@ -66,20 +66,20 @@ class Imported(Model):
         tuning = FineTuning(bool(always_eval))
         if not isinstance(model, Engine):
             with kept_apart(tuning):
-                program = import_program(model, example, pin=pin, outputs=outputs, state=state, shapes=shapes)
+                program = import_program(model, **options)
         elif given := [name for name, value in options.items() if value is not None]:
             raise InputError(f"an engine's interface is settled, so it takes no {given[0]}=; leave it out")
         else:
             program = replace(model._program, precision=None)
         if not tuning.marks_weights:
             program = replace(program, graph=with_named_weights(program.graph))
-        self._take(program, tuning.train_mode, model)
-        if tuning.marks_weights and (
-            isinstance(model, str | os.PathLike) or hasattr(model, "graph_signature")
-        ):
+        self._adopt(program, tuning.train_mode, model)
+        may_be_pt2 = isinstance(model, str | os.PathLike) or hasattr(model, "graph_signature")
+        if tuning.marks_weights and may_be_pt2:
             self._source.plain_import = partial(import_program, model, **options)
 
-    def _take(self, program: Program, train_mode: str | None, model: Any) -> None:
+    def _adopt(self, program: Program, train_mode: str | None, model: Any) -> None:
+        """Makes a parameter for each weight of the program."""
         self._source = _Source(program, train_mode)
         for weight in found_weights(program.graph, model):
             if weight.array.dtype == np.float64:
@@ -103,7 +103,10 @@ class Imported(Model):
         return nester(program.results)(self._replayed([copied(x) for x in inputs]))
 
     def _migrate(self, stored: Mapping[str, Array], prefix: str) -> None:
-        """Files from the first release hold a `.pt2` model's constants, buffers too, by layer and number."""
+        """Takes the form that the first release gave a `.pt2` model, if `stored` was saved from that.
+
+        That release made a parameter of every constant, buffers too, and named it by its layer and a number.
+        """
         own = [name for name, item in vars(self).items() if isinstance(item, Parameter)]
         if self._source.plain_import is None or any(prefix + name in stored for name in own):
             return
@@ -112,7 +115,7 @@ class Imported(Model):
         if all(prefix + weight.names[0] in stored for weight in found_weights(program.graph, None)):
             for name in own:
                 del vars(self)[name]
-            self._take(program, None, None)
+            self._adopt(program, None, None)
 
     def _takes_doubles(self) -> bool:
         return any(x.dtype == t.DOUBLE for x in self._source.program.graph.input_types)
@@ -125,7 +128,7 @@ class Imported(Model):
         if options.pin or options.shapes or options.outputs is not None:
             return super()._program(options)
         program = self._source.program
-        with tracing(), outermost(self):
+        with parameter_lock(), root_scope(self):
             graph, guards = t.trace(lambda *inputs: self._replayed(inputs), program.graph.input_types)
         return replace(program, graph=graph, guards=guards)
 
@@ -139,33 +142,32 @@ class Imported(Model):
             )
         sizes = _sizes(program, inputs)
         graph = program.graph.substitute(sizes)
-        fitted = [
-            t.with_shape(t.cast(x, type.dtype), type.shape, f"input {port.name!r} is {declared}")
-            for x, port, type, declared in zip(
-                inputs, program.inputs, graph.input_types, program.graph.input_types
-            )
-        ]
+        reasons = (
+            f"input {x.name!r} is {type}" for x, type in zip(program.inputs, program.graph.input_types)
+        )
+        pairs = zip(inputs, graph.input_types, reasons)
+        fitted = [t.with_shape(t.cast(x, type.dtype), type.shape, reason) for x, type, reason in pairs]
         for guard in program.guards:
             require = t.require_equal if guard.exact else t.require_at_least
             require(dims.substitute(guard.left, sizes), dims.substitute(guard.right, sizes), guard.reason)
         return Rewriter(self._with_parameters).replay(graph, fitted)
 
     def _with_parameters(self, rewriter: Rewriter, node: Node, operands: list[Tensor]) -> list[Tensor] | None:
-        """Scans and branches are traced again, and capture their parameters. A composite cannot capture."""
+        """Puts parameters in place of weights. A composite is closed, so one with weights is inlined."""
         op = node.op
         if isinstance(op, NamedWeight) and op.origin not in self._source.names:
             return [t.typed_constant(op.array)]  # it is float64, and frozen
         if isinstance(op, NamedWeight):
             return [Tensor(vars(self)[self._source.names[op.origin]].value)]
         if isinstance(op, ops.Composite) and mark_of(op):
-            return [_with_gradient(op, operands) if recording.get() else operands[0]]
+            return [_with_gradient(op, operands) if current_step.get() else operands[0]]
         if isinstance(op, ops.Composite) and any(isinstance(x.op, NamedWeight) for x in op.body.walk()):
             return rewriter.replay(op.body, operands)
         return None
 
 
 class _Source:
-    """No dataclass, so that a model's snapshot, which each call takes, does not walk the graph."""
+    """The imported program. It is no dataclass, since a `Snapshot` would then walk its whole graph."""
 
     def __init__(self, program: Program, train_mode: str | None) -> None:
         self.program, self.train_mode = program, train_mode

@@ -16,7 +16,7 @@ from rnnc.nn import _checks
 from rnnc.nn._model import Model
 from rnnc.nn._parameter import Parameter, Uniform
 from rnnc.nn._random import dropped
-from rnnc.nn._variables import recording
+from rnnc.nn._variables import current_step
 from rnnc.tensor import Tensor
 from rnnc.tensor._layers import Padding, PerAxis, padding_widths, per_axis
 from rnnc.tensor._maths import floats
@@ -31,7 +31,7 @@ def with_features(x: Any, size: int, axis: int = -1) -> Tensor:
 
 
 def step_input(x: Any, weight: Parameter) -> Tensor:
-    """The input of a built-in recurrence, in float32 as its weights and its first state are."""
+    """The input of a built-in recurrence, cast to float32 like its weights and its first state."""
     return t.cast(with_features(x, weight.shape[1]), t.FLOAT)
 
 
@@ -52,7 +52,7 @@ class Embedding(Model):
         given = tensor.asarray(ids)
         if given.dtype != t.INT:
             raise InputError(f"ids must be integers, not {given.dtype.value}; convert them")
-        if recording.get() is None:
+        if current_step.get() is None:
             return t.take(self.weight, given, wrap=False, what="id")
         t.check_range(given, 0, self.weight.shape[0] - 1, "id")
         return looked_up(self.weight, given, self.padding_id)
@@ -94,7 +94,9 @@ class _Conv(Model):
     ) -> None:
         self.groups = _checks.count("groups", groups)
         if _checks.count("channels", channels) % self.groups:
-            raise InputError(f"{channels} channels do not make {groups} equal groups")
+            raise InputError(
+                f"{channels} channels do not make {groups} equal groups; use a divisor as groups="
+            )
         try:
             sizes = per_axis("kernel", kernel, len(self._axes))
             self.stride = tuple(per_axis("stride", stride, len(sizes)))
@@ -107,15 +109,8 @@ class _Conv(Model):
         self.bias = Parameter((channels,), init) if bias else None
 
     def forward(self, x: Any) -> Tensor:
-        return tensor.conv(
-            self._checked(floats(x)),
-            self.weight,
-            self.bias,
-            stride=self.stride,
-            padding=self.padding,
-            dilation=self.dilation,
-            groups=self.groups,
-        )
+        options: Any = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
+        return tensor.conv(self._checked(floats(x)), self.weight, self.bias, groups=self.groups, **options)
 
     def _checked(self, x: Tensor) -> Tensor:
         if x.ndim != 2 + len(self._axes):
@@ -125,7 +120,9 @@ class _Conv(Model):
     def _input_size(self, x: Tensor) -> int:
         channels = tensor.fixed_size(self._checked(x), 1)
         if channels % self.groups:
-            raise InputError(f"its input's {channels} channels do not make {self.groups} equal groups")
+            raise InputError(
+                f"its input's {channels} channels do not make {self.groups} equal groups; change groups="
+            )
         return channels // self.groups
 
 

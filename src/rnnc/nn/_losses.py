@@ -4,6 +4,7 @@
 [batch, time, ...]. Whatever the rest holds, NaN included, reaches neither the loss nor a gradient.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -39,7 +40,7 @@ def softmax_cross_entropy(
         reduction: "mean" or "sum" over the positions that count, or "none".
     """
     smoothing = _checks.number("label_smoothing", label_smoothing, 0, 1)
-    with named("softmax_cross_entropy"):
+    with loss_scope("softmax_cross_entropy"):
         logits, targets = scores_of(logits), tensor_of(targets, "the targets")
         if logits.ndim == 0 or logits.shape[-1] == 1:
             raise InputError(
@@ -47,29 +48,29 @@ def softmax_cross_entropy(
                 "for a single score, use binary_cross_entropy"
             )
         *positions, classes = logits.shape
-        counts = _counted(mask, t.zeros(positions))
+        counted = _counted(mask, t.zeros(positions))
         if targets.ndim == logits.ndim - 1 and not targets.dtype.is_float:
             ids = t.with_shape(t.cast(targets, t.INT), positions, "each position has one label")
             if ignore_index is not None:
-                counts &= ids != _checks.count("ignore_index", ignore_index, least=-(2**63))
+                counted &= ids != _checks.count("ignore_index", ignore_index, least=-(2**63))
                 loss_notes().ignored_ids.add(int(ignore_index))
-            t.check_range(t.where(counts, ids, 0), 0, classes - 1, "label")
-            surprise = -log_probabilities(logits, counts)
-            losses = t.sum(t.where(t.expand_dims(ids, -1) == t.arange(classes), surprise, 0), -1)
+            t.check_range(t.where(counted, ids, 0), 0, classes - 1, "label")
+            nll = -log_probabilities(logits, counted)
+            losses = t.sum(t.where(t.expand_dims(ids, -1) == t.arange(classes), nll, 0), -1)
         elif targets.ndim == logits.ndim:
             reason = "targets with as many axes as the logits are probabilities, one for each class"
-            wanted = _probabilities(t.with_shape(targets, logits.shape, reason), t.expand_dims(counts, -1))
-            surprise = -log_probabilities(logits, counts)
+            wanted = _probabilities(t.with_shape(targets, logits.shape, reason), t.expand_dims(counted, -1))
+            nll = -log_probabilities(logits, counted)
             # A class that a logit of -inf rules out costs nothing if it is not wanted.
-            losses = t.sum(wanted * t.where((wanted == 0) & (surprise == float("inf")), 0, surprise), -1)
+            losses = t.sum(wanted * t.where((wanted == 0) & (nll == math.inf), 0, nll), -1)
         else:
             raise InputError(
                 f"the targets are {targets.type} for logits {logits.type}; pass integer ids of shape "
                 f"{positions}, or probabilities of shape {list(logits.shape)}"
             )
         if smoothing:
-            losses = (1 - smoothing) * losses + smoothing * t.mean(surprise, -1)
-        return reduced(losses, counts, reduction)
+            losses = (1 - smoothing) * losses + smoothing * t.mean(nll, -1)
+        return reduced(losses, counted, reduction)
 
 
 def binary_cross_entropy(
@@ -83,17 +84,17 @@ def binary_cross_entropy(
         positive_weight: A factor on the loss of positive targets: a number, or one for each class.
         reduction: "mean" or "sum" over the elements that count, or "none".
     """
-    with named("binary_cross_entropy"):
+    with loss_scope("binary_cross_entropy"):
         loss_notes().has_sigmoid = True
         logits, targets = _paired(logits, targets)
-        counts = _counted(mask, logits)
-        x, wanted = t.where(counts, logits, 0), _probabilities(targets, counts)
+        counted = _counted(mask, logits)
+        x, wanted = t.where(counted, logits, 0), _probabilities(targets, counted)
         # One test picks every branch, so that the gradient is right at 0 too.
         negative = x < 0
         shared = t.log1p(t.exp(t.where(negative, x, -x)))
         if_true, if_false = shared - t.where(negative, x, 0), shared + t.where(negative, 0, x)
         losses = copied(positive_weight) * wanted * if_true + (1 - wanted) * if_false
-        return reduced(losses, counts, reduction)
+        return reduced(losses, counted, reduction)
 
 
 def mean_squared_error(outputs: Any, targets: Any, mask: Any = None, *, reduction: str = "mean") -> Tensor:
@@ -104,16 +105,16 @@ def mean_squared_error(outputs: Any, targets: Any, mask: Any = None, *, reductio
         mask: Booleans for the positions that count, or a length for each row.
         reduction: "mean" or "sum" over the elements that count, or "none".
     """
-    with named("mean_squared_error"):
+    with loss_scope("mean_squared_error"):
         loss_notes().has_squared_error = True
         outputs, targets = _paired(outputs, targets)
-        counts = _counted(mask, outputs)
-        difference = t.where(counts, outputs - targets, 0)
-        return reduced(difference * difference, counts, reduction)
+        counted = _counted(mask, outputs)
+        difference = t.where(counted, outputs - targets, 0)
+        return reduced(difference * difference, counted, reduction)
 
 
 @contextmanager
-def named(loss: str) -> Iterator[None]:
+def loss_scope(loss: str) -> Iterator[None]:
     """Puts the loss's name on its nodes and its errors."""
     if not is_tracing():
         raise UnsupportedError(
@@ -143,26 +144,26 @@ def scores_of(value: Any) -> Tensor:
     return scores
 
 
-def log_probabilities(logits: Tensor, counts: Tensor) -> Tensor:
+def log_probabilities(logits: Tensor, counted: Tensor) -> Tensor:
     """Over the last axis. Positions that do not count get even odds."""
-    logits = t.where(t.expand_dims(counts, -1), logits, 0)
+    logits = t.where(t.expand_dims(counted, -1), logits, 0)
     shifted = logits - stop_gradient(t.max(logits, -1, keepdims=True))
     return shifted - t.log(t.sum(t.exp(shifted), -1, keepdims=True))
 
 
-def within(lengths: Tensor, shape: tuple[Any, ...]) -> Tensor:
+def steps_within(lengths: Tensor, shape: tuple[Any, ...]) -> Tensor:
     """[batch, time]: true at the first `lengths` steps of each row."""
     if lengths.dtype != t.INT:
         raise InputError(f"lengths must be integers, not {lengths.type}")
     return t.transpose(length_mask(t.with_shape(lengths, shape[:1], "each row has one length"), shape[1]))
 
 
-def reduced(losses: Tensor, counts: Tensor, reduction: str) -> Tensor:
-    """The mean of no positions is 0, so that a batch of padding alone stops nothing."""
-    losses = t.where(counts, losses, 0)
+def reduced(losses: Tensor, counted: Tensor, reduction: str) -> Tensor:
+    """Reduces over the positions that count. The mean of none is 0, so a batch of only padding is fine."""
+    losses = t.where(counted, losses, 0)
     if _checks.choice("reduction", reduction, ("mean", "sum", "none")) == "none":
         return losses
-    return t.sum(losses) if reduction == "sum" else t.sum(losses) / t.maximum(t.sum(counts), 1)
+    return t.sum(losses) if reduction == "sum" else t.sum(losses) / t.maximum(t.sum(counted), 1)
 
 
 def _counted(mask: Any, x: Tensor) -> Tensor:
@@ -171,7 +172,7 @@ def _counted(mask: Any, x: Tensor) -> Tensor:
         return t.full(x.shape, True)
     mask = tensor_of(mask, "the mask")
     if mask.dtype == t.INT and mask.ndim == 1 and x.ndim > 1:
-        mask = within(mask, x.shape)
+        mask = steps_within(mask, x.shape)
     if mask.dtype != t.BOOL or mask.ndim > x.ndim:
         raise InputError(
             f"the mask is {mask.type} for positions of shape {list(x.shape)}; "
@@ -188,9 +189,9 @@ def _paired(outputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
     return outputs, t.with_shape(targets, outputs.shape, f"the targets must be shaped as {outputs.type}")
 
 
-def _probabilities(targets: Tensor, counts: Tensor) -> Tensor:
+def _probabilities(targets: Tensor, counted: Tensor) -> Tensor:
     """Zero where they do not count. The range has slack for the rounding of a softmax or a blend."""
-    targets = t.where(counts, t.floating(targets), 0)
+    targets = t.where(counted, t.floating(targets), 0)
     outwards = t.where(targets < 0, t.floor(targets + 1e-5), t.ceil(targets - 1e-5))
     t.check_range(t.cast(outwards, t.INT), 0, 1, "a target near")
     return targets

@@ -11,6 +11,7 @@ from rnnc._ir.types import Array
 from rnnc.nn import _checks
 
 Metric: TypeAlias = Callable[..., Any]
+Totals: TypeAlias = dict[str, list[float]]  # a sum and a count for each name
 Metrics: TypeAlias = Sequence[str] | Mapping[str, Metric | str] | None
 
 
@@ -33,7 +34,8 @@ def accuracy(
         )
     if wanted.shape not in (scores.shape, scores.shape[:-1]):
         raise InputError(
-            f"accuracy got targets of shape {list(wanted.shape)} for {list(scores.shape)} scores"
+            f"accuracy got targets of shape {list(wanted.shape)} for {list(scores.shape)} scores; "
+            "pass one class id for each position"
         )
     is_single = wanted.shape == scores.shape
     right = (scores > threshold) == (wanted > 0.5) if is_single else scores.argmax(-1) == wanted
@@ -45,19 +47,15 @@ def accuracy(
     return right[counts]
 
 
-_BY_NAME = {"accuracy": accuracy}
-
-
 def metrics_of(given: Metrics) -> dict[str, Metric]:
     if not isinstance(given, Mapping | list | tuple | None):
         raise InputError(f'metrics= takes ["accuracy"], or a dict of functions by name, not {given!r:.80}')
-    pairs = (
-        given.items() if isinstance(given, Mapping) else [(getattr(x, "__name__", x), x) for x in given or ()]
-    )
-    found = {
-        str(name): x if callable(x) else _BY_NAME[_checks.choice("a metric", x, _BY_NAME)]
-        for name, x in pairs
-    }
+    found: dict[str, Metric] = {}
+    for key in given or ():
+        name, x = (key, given[key]) if isinstance(given, Mapping) else (getattr(key, "__name__", key), key)
+        if not callable(x):
+            _checks.choice("a metric", x, ["accuracy"])
+        found[str(name)] = x if callable(x) else accuracy
     if "loss" in found or len(found) < len(given or ()):
         raise InputError("each metric needs a name of its own, other than 'loss'; pass a dict by name")
     return found
@@ -72,8 +70,8 @@ def losses_in(result: Any) -> dict[str, float]:
     return {"loss": result} if isinstance(result, float) else {}
 
 
-def add(totals: dict[str, list[float]], name: str, value: Any, rows: int) -> None:
-    """`totals` holds a sum and a count. A number is a mean over `rows`; an array has a value per item."""
+def add(totals: Totals, name: str, value: Any, rows: int) -> None:
+    """A number is taken as a mean over `rows` examples, and an array as one value for each item."""
     if not isinstance(value, float):
         value = as_array(value, f"what the metric {name!r} returns")
     total = totals.setdefault(name, [0.0, 0.0])

@@ -13,10 +13,10 @@ from rnnc._trace.tensor import copied
 from rnnc.nn._names import is_built_in
 from rnnc.nn._parameter import Parameter, Statistic
 from rnnc.nn._programs import Method, program_for_options
-from rnnc.nn._scope import Layer, inside, members
+from rnnc.nn._scope import Layer, layer_scope, members
 from rnnc.nn._snapshot import ENGINES, KEPT_IN_EVAL, MODE, STEPS, TRAIN
 from rnnc.nn._state import by_first_path
-from rnnc.nn._variables import recording
+from rnnc.nn._variables import current_step
 from rnnc.tensor._trees import flatten
 
 
@@ -32,7 +32,7 @@ class Module(Layer):
         """Whether dropout, zoneout and batch norm act as in training. `forward` may branch on it."""
         if not is_tracing():
             return vars(self).get(MODE) == TRAIN
-        step = recording.get()
+        step = current_step.get()
         return step is not None and step.training and id(self) not in step.kept_in_eval
 
     @training.setter
@@ -47,7 +47,7 @@ class Module(Layer):
         return self
 
     def eval(self) -> Self:
-        """Undoes `train`. Called on a layer, it keeps that in eval mode while the model round it trains."""
+        """Undoes `train`. Called on a layer, it keeps that in eval mode while its parent trains."""
         return self.train(False)
 
     def freeze(self) -> Self:
@@ -82,7 +82,9 @@ class Module(Layer):
             array = held[name]._checked(value, f"parameter {name!r}")
             first, earlier = arrays.setdefault(id(held[name]), (name, array))
             if earlier is not array and earlier.tobytes() != array.tobytes():
-                raise InputError(f"{first!r} and {name!r} are one parameter, but were given different values")
+                raise InputError(
+                    f"{first!r} and {name!r} are one parameter, but were given different values; give one"
+                )
         if not partial and (missing := [name for name, item in held.items() if id(item) not in arrays]):
             raise InputError(f"the parameters {missing} are missing; give them, or pass partial=True")
         for name, array in arrays.values():
@@ -106,7 +108,7 @@ class Module(Layer):
         return f"{type(self).__name__}(\n{''.join(lines)})" if lines else f"{type(self).__name__}()"
 
     def _migrate_all(self, stored: Mapping[str, Array]) -> None:
-        """Lets each model within this one take the form that an older file of parameters was saved from."""
+        """Lets each model inside this one adapt to a file of parameters from an earlier release."""
         for path, model in by_first_path(self, Module).items():
             model._migrate(stored, path and f"{path}.")
 
@@ -123,14 +125,16 @@ class Module(Layer):
         return self._traced(lambda: self.forward(*args, **kwargs), (args, kwargs))
 
     def _traced(self, body: Callable[[], Any], inputs: Any) -> Any:
-        """Runs `body` as this layer, once its parameters have values. Its input leads `inputs`."""
-        with inside(self) as scope:
+        """Runs `body` as this layer. Parameters of unknown size are made first, from the first input."""
+        with layer_scope(self) as scope:
             waiting = [item for item in self._own_parameters() if item._array is None]
             if waiting:
                 leaves: list[Any] = []
                 flatten(inputs, leaves, fix_numbers=True)
                 if not leaves:
-                    raise InputError("it was given no tensor, so its input size cannot be inferred")
+                    raise InputError(
+                        "it was given no tensor, so its input size cannot be inferred; pass it one"
+                    )
                 size = self._input_size(copied(leaves[0]))
                 for item in waiting:
                     item._initialise(size)
@@ -138,13 +142,11 @@ class Module(Layer):
             return result
 
     def _own_parameters(self) -> list[Parameter]:
+        """Those that belong to no layer inside this one."""
         found = [(path, item) for path, item in members(self) if item is not self]
         layers = tuple(f"{path}." for path, item in found if isinstance(item, Layer))
-        return list(
-            {
-                id(x): x for path, x in found if isinstance(x, Parameter) and not path.startswith(layers)
-            }.values()
-        )
+        own = (x for path, x in found if isinstance(x, Parameter) and not path.startswith(layers))
+        return list({id(x): x for x in own}.values())
 
     def _input_size(self, x: t.Tensor) -> int:
         """What None stands for in the shapes of this layer's parameters."""

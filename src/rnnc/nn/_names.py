@@ -16,7 +16,7 @@ class Names(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
-    """Those of the functions that are defined inside it too."""
+    """The names that this code uses, with those of the functions that are defined inside it."""
     instructions = list(dis.get_instructions(code))
     loaded = {x.argval for x in instructions if x.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
     modules = {x.argval for x in instructions if x.opname == "IMPORT_NAME"}

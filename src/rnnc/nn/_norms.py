@@ -10,7 +10,7 @@ from rnnc.nn import _checks
 from rnnc.nn._layers import with_features
 from rnnc.nn._model import Model
 from rnnc.nn._parameter import Parameter, Statistic
-from rnnc.nn._variables import recording
+from rnnc.nn._variables import current_step
 from rnnc.tensor import Tensor
 
 
@@ -82,13 +82,12 @@ class BatchNorm(_Norm):
         channels = tensor.moveaxis(with_features(x, self.running_mean.shape[0], self._axis), self._axis, 1)
         if self.training:
             return tensor.moveaxis(self._by_batch(channels), 1, self._axis)
-        y = tensor.batch_norm(
-            channels, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps
-        )
+        statistics = self.running_mean, self.running_var
+        y = tensor.batch_norm(channels, *statistics, self.weight, self.bias, eps=self.eps)
         return tensor.moveaxis(y, 1, self._axis)
 
     def _by_batch(self, x: Tensor) -> Tensor:
-        step, others = recording.get(), [0, *range(2, x.ndim)]
+        step, others = current_step.get(), [0, *range(2, x.ndim)]
         assert step is not None
         step.require_top_level(
             "running statistics cannot be updated", "use LayerNorm, or call this layer's eval()"

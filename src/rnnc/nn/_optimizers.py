@@ -1,7 +1,5 @@
 """Optimizers. Their arithmetic is PyTorch's, and becomes part of the compiled step."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import partial, reduce
@@ -19,9 +17,9 @@ from rnnc._trace import Tensor
 from rnnc._trace.tensor import emit
 from rnnc.nn import _checks
 from rnnc.nn._names import is_built_in
-from rnnc.nn._parameter import Parameter, owned
+from rnnc.nn._parameter import Parameter, held_ids
 from rnnc.nn._scope import Layer, members
-from rnnc.nn._variables import Recording, Variable, recording
+from rnnc.nn._variables import StepTrace, Variable, current_step
 
 _LARGEST = float(np.finfo(np.float32).max)
 _RATE = ("learning_rate", "lr")
@@ -35,15 +33,9 @@ def _betas(name: str, given: Any) -> tuple[float, ...]:
     return betas
 
 
-def _clip_norm(name: str, given: Any) -> float | None:
-    if given is not None and _checks.number(name, given, 0) == 0:
-        raise InputError(f"{name} must be above 0; None turns it off")
-    return given and float(given)
-
-
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "weight_decay": partial(_checks.number, low=0, high=_LARGEST),
-    "clip_norm": _clip_norm,
+    "clip_norm": _checks.limit,
     "momentum": partial(_checks.number, low=0, high=1),
     "nesterov": _checks.flag,
     "betas": _betas,
@@ -52,7 +44,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
 
 
 class _Gradient:
-    """One parameter's. If only some rows were looked up, no table of it is ever stored."""
+    """The gradient of one parameter. That of an embedding stays sparse, and is never stored whole."""
 
     def __init__(self, total: Cotangent) -> None:
         self.rows: Rows | None = None
@@ -76,7 +68,7 @@ class _Gradient:
 
 
 class Slots:
-    """What an optimizer remembers of each parameter, by name. No dict, so that walks of a model skip it."""
+    """The optimizer's state for each parameter. It is not a dict, so that `members` does not walk it."""
 
     def __init__(self) -> None:
         self.held: dict[Parameter, dict[str, Variable]] = {}
@@ -99,9 +91,8 @@ class Optimizer(Layer):
         if name in self._settings:
             value = _CHECKS[name](name, value)
         elif name not in _RATE and not name.startswith("_") and is_built_in(self):
-            raise InputError(
-                f"{type(self).__name__} has no setting {name!r}; it has {[*_RATE, *self._settings]}"
-            )
+            known = [*_RATE, *self._settings]
+            raise InputError(f"{type(self).__name__} has no setting {name!r}; it has {known}")
         super().__setattr__(name, value)
 
     @property
@@ -123,18 +114,18 @@ class Optimizer(Layer):
         `parameters` narrows them to those of a layer, or of a list or dict of layers and parameters.
         What follows in the step sees the new weights. In `test_one_batch` it does nothing.
         """
-        step = recording.get()
+        step = current_step.get()
         if step is None:
             raise UnsupportedError("minimize is for a model's `train_step`; run that with train_one_batch")
         step.require_top_level("an optimizer cannot be called", "call it after that")
-        if id(self) not in (owned.get() or ()):
+        if id(self) not in (held_ids.get() or ()):
             raise UnsupportedError("the model does not hold this optimizer; keep it in an attribute")
         loss = scalar_loss(loss)
         if not step.training:
             return
         gradients = _gradients(step, loss, parameters)
         norm = t.sqrt(reduce(add, (gradient.square for gradient in gradients.values())))
-        step.watched += loss, norm
+        step.must_be_finite += loss, norm
         for parameter, gradient in gradients.items():
             if self.clip_norm is not None:
                 gradient.scale(t.minimum(self.clip_norm / (norm + 1e-6), 1))
@@ -245,7 +236,7 @@ class AdamW(Adam):
 
 
 def _require_no_step() -> None:
-    if recording.get() is not None:
+    if current_step.get() is not None:
         raise UnsupportedError(
             "a step's Python runs only while it is compiled, so it cannot make an optimizer, or read or set "
             "a learning rate; do that in __init__ or between batches"
@@ -259,17 +250,13 @@ def scalar_loss(loss: Any) -> Tensor:
     return loss
 
 
-def _gradients(step: Recording, loss: Tensor, chosen: Any) -> dict[Parameter, _Gradient]:
+def _gradients(step: StepTrace, loss: Tensor, chosen: Any) -> dict[Parameter, _Gradient]:
     weights = {item: versions for item, versions in step.versions.items() if isinstance(item, Parameter)}
     allowed = {id(item) for _, item in members(list(weights) if chosen is None else _listed(chosen))}
     # A loss may have been computed before an earlier update, so it may depend on any version.
-    wanted = [
-        (item, x)
-        for item, versions in weights.items()
-        for x in versions
-        if id(item) in allowed and item.trainable
-    ]
-    finite = [x for versions in weights.values() for x in versions]
+    every = [(item, x) for item, versions in weights.items() for x in versions]
+    wanted = [(item, x) for item, x in every if id(item) in allowed and item.trainable]
+    finite = [x for _, x in every]
     totals: dict[Parameter, Cotangent] = {}
     for (item, x), found in zip(wanted, step.differentiator.gradients(loss, [x for _, x in wanted], finite)):
         if found is not None:

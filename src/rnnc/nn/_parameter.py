@@ -21,21 +21,21 @@ from rnnc._ir.types import Array, TensorType
 from rnnc._trace.builder import is_tracing
 from rnnc.nn import _checks
 from rnnc.nn._names import is_built_in
-from rnnc.nn._variables import Variable, recording
+from rnnc.nn._variables import Variable, current_step
 
 Initialiser: TypeAlias = Callable[[np.random.Generator, tuple[int, ...]], Any]
 
 # The ids of the parameters that the model being traced holds.
-owned: ContextVar[Collection[int] | None] = ContextVar("owned", default=None)
+held_ids: ContextVar[Collection[int] | None] = ContextVar("held_ids", default=None)
 
-_tracing = threading.RLock()
+_lock = threading.RLock()
 _seeds = np.random.SeedSequence(0)
 
 
 @contextmanager
-def tracing() -> Iterator[None]:
-    """Held while a trace reads parameters, and while one changes."""
-    with fork_safety.delayed(), _tracing:
+def parameter_lock() -> Iterator[None]:
+    """Held while a trace reads parameters, and while a parameter changes."""
+    with fork_safety.delayed(), _lock:
         yield
 
 
@@ -51,7 +51,7 @@ def next_seed() -> np.random.SeedSequence:
 
 @dataclass(frozen=True)
 class Uniform:
-    """Within 1 / sqrt(fan), as in PyTorch. With `per_input`, the fan is multiplied by the input size."""
+    """Uniform within 1 / sqrt(fan), as in PyTorch. `per_input` multiplies the fan by the input size."""
 
     fan: int = 1
     per_input: bool = False
@@ -115,13 +115,13 @@ class Parameter(t.Tensor, Variable):
         """The one place where a parameter enters a graph."""
         if not is_tracing():
             raise UnsupportedError("a parameter is a tensor only inside `forward`; read it with .numpy()")
-        held = owned.get()
+        held = held_ids.get()
         if held is not None and id(self) not in held:
             raise UnsupportedError(
                 "it uses a parameter that the model does not hold, which could not be saved; make layers and "
                 "parameters in __init__, and keep them in attributes, or in lists, tuples or dicts there"
             )
-        step = recording.get()
+        step = current_step.get()
         return (t.as_tensor(self._lent()) if step is None else step.read(self)).value
 
     @property
@@ -154,9 +154,7 @@ class Parameter(t.Tensor, Variable):
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        raise UnsupportedError(
-            "a parameter is changed whole; edit a copy of .numpy() and pass it to .assign()"
-        )
+        raise UnsupportedError("a parameter is changed whole; pass an edited copy of .numpy() to .assign()")
 
     def __getstate__(self) -> dict[str, Any]:
         self._is_lent = True
@@ -192,10 +190,12 @@ class Parameter(t.Tensor, Variable):
             with np.errstate(over="raise"):
                 return np.array(given, np.float32, order="C")
         except FloatingPointError:
-            raise InputError(f"the value for {what} holds a number too large for float32") from None
+            raise InputError(
+                f"the value for {what} holds a number too large for float32; rescale it"
+            ) from None
 
     def _store(self, array: Array) -> None:
-        with tracing():
+        with parameter_lock():
             super()._store(array)
             self._shape, self._init = array.shape, None
 

@@ -16,8 +16,8 @@ from rnnc._ir.dims import Expr
 from rnnc._ir.program import Branch, Port, Program, Tree
 from rnnc._runtime.nesting import nester
 from rnnc._trace.tensor import copied
-from rnnc.nn._parameter import tracing
-from rnnc.nn._scope import Layer, members, outermost
+from rnnc.nn._parameter import parameter_lock
+from rnnc.nn._scope import Layer, members, root_scope
 from rnnc.nn._snapshot import Snapshot
 from rnnc.tensor._trees import flatten, leaf_names
 
@@ -25,18 +25,16 @@ _Kind = inspect.Parameter
 
 
 class Method(NamedTuple):
+    """A function of a model that can be compiled, with the signature that names its inputs."""
+
     model: Layer
     function: Callable[..., Any]
-    parameters: Callable[[], list[inspect.Parameter]]  # they name the inputs; only compiling asks for them
+    parameters: Callable[[], list[inspect.Parameter]]  # found lazily, since only compiling needs them
 
     @staticmethod
-    def of(
-        model: Layer, function: Callable[..., Any], named_as: Callable[..., Any] | None = None
-    ) -> "Method":
-        """With the parameters of `named_as`, or else of `function`."""
-        return Method(
-            model, function, lambda: list(inspect.signature(named_as or function).parameters.values())
-        )
+    def of(model: Layer, function: Callable[..., Any], like: Callable[..., Any] | None = None) -> "Method":
+        """A method with the signature of `like`, or else of `function`."""
+        return Method(model, function, lambda: list(inspect.signature(like or function).parameters.values()))
 
     def positions(self, count: int) -> list[str]:
         """The names of the arguments that may come by position, with `count` of them for *args."""
@@ -53,23 +51,20 @@ class Method(NamedTuple):
     ) -> dict[str, Any]:
         names = [name for name in self.positions(len(args)) if name not in skip]
         if len(args) > len(names):
-            raise InputError(
-                f"{len(args)} arguments were given, but {type(self.model).__name__} takes {names}"
-            )
+            title = type(self.model).__name__
+            raise InputError(f"{len(args)} arguments were given, but {title} takes {names}")
         if twice := [name for name in names[: len(args)] if name in kwargs]:
             raise InputError(f"argument {twice[0]!r} is given both by position and by name")
         return {**dict(zip(names, args)), **kwargs}
 
     def in_order(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Checks that the arguments make a call. Defaults fill the gaps between those that have positions."""
+        """The arguments in the signature's order, with defaults for any gaps. It refuses an invalid call."""
         named = [p for p in self.parameters() if p.kind not in (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD)]
         positions = self.positions(len(given))
         if not any(p.kind == _Kind.VAR_KEYWORD for p in self.parameters()):
             check_names(given, list(dict.fromkeys([*positions, *(p.name for p in named)])), "the call")
         if missing := [p.name for p in named if p.default is p.empty and p.name not in given]:
-            raise InputError(
-                f"{type(self.model).__name__} needs the argument {missing[0]!r}, which is missing"
-            )
+            raise InputError(f"{type(self.model).__name__} needs {missing[0]!r}, which is missing; pass it")
         count = max((index + 1 for index, name in enumerate(positions) if name in given), default=0)
         defaults = {p.name: p.default for p in named}
         return {**{name: defaults.get(name) for name in positions[:count]}, **given}
@@ -106,9 +101,7 @@ def program_of(method: Method, given: Mapping[str, Any], options: Options | None
     values: list[Any] = []
     tree = flatten({key: x for key, x in ordered.items() if key not in pinned}, values, fix_numbers=True)
     assert isinstance(tree, Branch)
-    names = _distinct(
-        [x for key, child in zip(tree.keys, tree.children) for x in leaf_names(child, str(key))]
-    )
+    names = _distinct([x for key, item in zip(tree.keys, tree.children) for x in leaf_names(item, str(key))])
     examples = {name: _example(name, x) for name, x in zip(names, values) if x is not _SHAPE_ONLY}
     is_wide = any(isinstance(x, Layer) and x._takes_doubles() for _, x in members(method.model))
     wide = {name for name, x in examples.items() if is_wide and x.dtype.kind == "f"}
@@ -118,7 +111,7 @@ def program_of(method: Method, given: Mapping[str, Any], options: Options | None
 
     def run(*tensors: t.Tensor) -> list[t.Tensor]:
         arguments = nester(tree)(tensors) | mapped(copied, dict(pinned), fix_numbers=True)
-        with outermost(method.model) as scope:
+        with root_scope(method.model) as scope:
             result = method.call(arguments)
         result_tree, outputs = _flat_result(result, method.model)
         if chosen is not None:
@@ -127,10 +120,10 @@ def program_of(method: Method, given: Mapping[str, Any], options: Options | None
         results.append(result_tree)
         return outputs
 
-    with tracing():
+    with parameter_lock():
         graph, guards = t.trace(run, inputs.types, inputs.hints, inputs.keep)
         if Snapshot(method.model).holds_tensors():
-            # A model that carries a tensor from call to call in an attribute is refused by a second trace.
+            # A tensor was left in an attribute. If the next call would read it, a second trace raises.
             t.trace(run, graph.input_types, inputs.hints, inputs.keep)
     result_tree = results[-1]
     output_names = _distinct(leaf_names(result_tree, ""))
@@ -149,9 +142,7 @@ def program_of(method: Method, given: Mapping[str, Any], options: Options | None
 def _example(name: str, value: Any) -> Any:
     array = as_array(value, f"input {name!r}")
     if not array.size:
-        raise InputError(
-            f"input {name!r} has shape {list(array.shape)}; every axis needs a size of 1 or more"
-        )
+        raise InputError(f"input {name!r} has shape {list(array.shape)}; give each axis a size of 1 or more")
     return array
 
 

@@ -4,13 +4,13 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 Advance: TypeAlias = Callable[[int, Mapping[str, float]], None]
 
 
-class Report:
-    """Of one pass over the data."""
+class Progress:
+    """The display for one pass over the data."""
 
     def __init__(self, title: str, is_shown: bool) -> None:
         self._title, self._is_shown, self._start = title, is_shown, time.perf_counter()
@@ -31,13 +31,8 @@ class Report:
             progress.TimeRemainingColumn(),
             progress.TextColumn("{task.description}", markup=False),
         )
-        with progress.Progress(
-            *columns,
-            console=Console(stderr=True),
-            transient=True,
-            redirect_stdout=False,
-            refresh_per_second=4,
-        ) as display:
+        options: Any = {"transient": True, "redirect_stdout": False, "refresh_per_second": 4}
+        with progress.Progress(*columns, console=Console(stderr=True), **options) as display:
             task = display.add_task("", total=total)
             yield lambda done, means: display.update(task, completed=done, description=_listed(means))
 

@@ -1,12 +1,11 @@
 """RNN, LSTM and GRU over whole sequences, with the parameters and states of PyTorch's."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any
 
 from rnnc import _trace as t
 from rnnc._errors import InputError
 from rnnc._ir.dims import Dim
-from rnnc._library import recurrent
 from rnnc._trace.tensor import copied
 from rnnc.nn import _checks, _gates
 from rnnc.nn._layers import step_input
@@ -17,10 +16,7 @@ from rnnc.tensor._control import step_mask
 from rnnc.tensor._maths import floats
 
 
-class _Recurrent(Model):
-    _gate_count: ClassVar[int]
-    _all_steps: ClassVar[Callable[..., list[Tensor]]]
-
+class _Recurrent(_gates.Gates, Model):
     def __init__(
         self,
         widths: Sequence[int],
@@ -59,16 +55,14 @@ class _Recurrent(Model):
             raise InputError(f"its input must have the three axes {self.layout}, not {y.type}")
         y = t.moveaxis(step_input(y, vars(self)["weight_ih_l0"]), axis, 0)
         live = step_mask(y.shape[0], lengths, mask, time_is_first=axis == 0)
-        first = self._first(state, y.shape[1])
+        first = self._given_or_first(state, y.shape[1])
         finals: list[list[Tensor]] = []
         for layer in range(self._layers):
             y = dropped(y, self.dropout) if layer and self.training else y
             halves = []
             for direction in self._directions:
                 suffix = f"_l{layer}{direction}"
-                weights = {
-                    key.removesuffix(suffix): w for key, w in vars(self).items() if key.endswith(suffix)
-                }
+                weights = {k.removesuffix(suffix): w for k, w in vars(self).items() if k.endswith(suffix)}
                 own = [states[len(finals)] for states in first]
                 operands = {**self._operands(weights), "mask": live, "reverse": bool(direction)}
                 half, *final = type(self)._all_steps(y, *own, **operands)
@@ -78,32 +72,20 @@ class _Recurrent(Model):
         last = tuple(t.stack(states) for states in zip(*finals))
         return t.moveaxis(y, 0, axis), last if len(last) > 1 else last[0]
 
-    def _first(self, state: Any, batch: Dim) -> list[Tensor]:
+    def _given_or_first(self, state: Any, batch: Dim) -> list[Tensor]:
         shapes = [(self._layers * len(self._directions), batch, width) for width in self._widths]
         if state is None:
             return [t.zeros(shape) for shape in shapes]
         given = list(state) if isinstance(state, tuple | list) else [state]
         if len(given) != len(shapes):
-            raise InputError(
-                f"its state is {'the pair (h, c)' if shapes[1:] else 'one array'}, not {len(given)}"
-            )
-        return [
-            t.with_shape(
-                copied(x, t.FLOAT),
-                shape,
-                f"a state is [layers * directions, batch, width], here {list(shape)}",
-            )
-            for x, shape in zip(given, shapes)
-        ]
-
-    def _operands(self, weights: _gates.Weights) -> dict[str, Any]:
-        raise NotImplementedError
+            wanted = "the pair (h, c)" if shapes[1:] else "one array"
+            raise InputError(f"its state is {wanted}, not {len(given)}")
+        reasons = (f"a state is [layers * directions, batch, width], here {list(shape)}" for shape in shapes)
+        return list(map(t.with_shape, (copied(x, t.FLOAT) for x in given), shapes, reasons))
 
 
-class RNN(_Recurrent):
+class RNN(_gates.RNNGates, _Recurrent):
     """Layers of `RNNCell`: `y, h = rnn(x)`. `dropout`, between layers, acts only in training."""
-
-    _gate_count, _all_steps = 1, recurrent.rnn
 
     def __init__(
         self,
@@ -119,14 +101,9 @@ class RNN(_Recurrent):
         super().__init__([hidden], layers, bidirectional, layout, bias, dropout)
         self.activation = _gates.activation_name(activation)
 
-    def _operands(self, weights: _gates.Weights) -> dict[str, Any]:
-        return _gates.rnn_operands(weights, self.activation)
 
-
-class GRU(_Recurrent):
+class GRU(_gates.GRUGates, _Recurrent):
     """Layers of `GRUCell`: `y, h = gru(x)`. `dropout`, between layers, acts only in training."""
-
-    _gate_count, _all_steps = 3, recurrent.gru
 
     def __init__(
         self,
@@ -142,14 +119,9 @@ class GRU(_Recurrent):
         super().__init__([hidden], layers, bidirectional, layout, bias, dropout)
         self.reset_after = reset_after
 
-    def _operands(self, weights: _gates.Weights) -> dict[str, Any]:
-        return _gates.gru_operands(weights, self.reset_after)
 
-
-class LSTM(_Recurrent):
+class LSTM(_gates.LSTMGates, _Recurrent):
     """Layers of `LSTMCell`: `y, (h, c) = lstm(x)`. `dropout`, between layers, acts only in training."""
-
-    _gate_count, _all_steps = 4, recurrent.lstm
 
     def __init__(
         self,
@@ -162,10 +134,6 @@ class LSTM(_Recurrent):
         bias: bool = True,
         dropout: float = 0.0,
     ) -> None:
-        projection = _gates.optional_size("projection", projection)
-        super().__init__(
-            [projection or hidden, hidden], layers, bidirectional, layout, bias, dropout, projection
-        )
-
-    def _operands(self, weights: _gates.Weights) -> dict[str, Any]:
-        return _gates.lstm_operands(weights)
+        projection = _checks.optional_count("projection", projection)
+        widths = [projection or hidden, hidden]
+        super().__init__(widths, layers, bidirectional, layout, bias, dropout, projection)

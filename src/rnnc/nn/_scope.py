@@ -4,18 +4,18 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from rnnc import _trace as t
 from rnnc._errors import InputError, RnncError, UnsupportedError
 from rnnc._importers.custom import advice_on
 from rnnc._ir.graph import IllTypedError
 from rnnc._trace.builder import current_source
-from rnnc.nn._parameter import Parameter, owned
+from rnnc.nn._parameter import Parameter, held_ids
 
 
 class Layer:
-    """A model or an optimizer, whose attributes are walked. It lets the modules below those know one."""
+    """The base of models and optimizers: an object whose attributes may hold layers and parameters."""
 
     def _takes_doubles(self) -> bool:
         """Whether it needs all the digits of a float64 argument, which is otherwise taken for float32."""
@@ -29,12 +29,11 @@ class Scope:
     named: RnncError | None = None  # the error that names its layer already
 
 
+Member: TypeAlias = Layer | Parameter
 _scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
 
 
-def members(
-    value: Any, path: str = "", above: tuple[int, ...] = ()
-) -> Iterator[tuple[str, Layer | Parameter]]:
+def members(value: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Member]]:
     """Each layer and parameter in `value`, once for every attribute path that leads to it."""
     if id(value) in above:
         return
@@ -47,7 +46,7 @@ def members(
 
 
 @contextmanager
-def outermost(root: Layer) -> Iterator[Scope]:
+def root_scope(root: Layer) -> Iterator[Scope]:
     """The scope that is open, or else one in which paths start at `root`."""
     if (scope := _scope.get()) is not None:
         yield scope
@@ -56,17 +55,18 @@ def outermost(root: Layer) -> Iterator[Scope]:
     found = list(members(root, source))
     paths = {id(item): path for path, item in reversed(found)}
     scope = Scope({**paths, id(root): source or type(root).__name__})
-    tokens = _scope.set(scope), owned.set(paths)
+    tokens = _scope.set(scope), held_ids.set(paths)
     try:
         yield scope
     finally:
         _scope.reset(tokens[0])
-        owned.reset(tokens[1])
+        held_ids.reset(tokens[1])
 
 
 @contextmanager
-def inside(layer: Layer) -> Iterator[Scope]:
-    with outermost(layer) as scope, t.layer(path := scope.paths.get(id(layer), current_source())):
+def layer_scope(layer: Layer) -> Iterator[Scope]:
+    """Names the nodes that are traced within it, and the errors that leave it, after `layer`."""
+    with root_scope(layer) as scope, t.layer(path := scope.paths.get(id(layer), current_source())):
         try:
             yield scope
         except RnncError as error:

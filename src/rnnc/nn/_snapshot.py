@@ -1,4 +1,4 @@
-"""Noticing that something has changed which a model's code may have read when it was traced."""
+"""Telling whether a compiled model is out of date, because something that its code read has changed."""
 
 import operator
 import sys
@@ -19,13 +19,13 @@ from rnnc.nn._names import is_built_in, is_installed, is_standard, names_in, pac
 from rnnc.nn._parameter import Parameter
 from rnnc.nn._scope import Layer, members
 
-# The attributes that a model keeps for us, which are not among its settings.
+# The attributes that rnnc itself keeps on a model. Changing one does not make an engine out of date.
 ENGINES = "_rnnc_engines"
 STEPS = "_rnnc_steps"  # like engines, but with the weights as inputs
 SETUP = "_rnnc_setup"
 MODE = "_rnnc_mode"
 _OURS = frozenset({ENGINES, STEPS, SETUP, MODE})
-_PICKLES = "__slotnames__"  # which a class gains when an instance is first copied
+_PICKLES = "__slotnames__"  # `copy` and `pickle` add this to a class, which is no change to the model
 
 # Values of MODE. `eval` sets the second on the layer that it is called on; it lasts while a parent trains.
 TRAIN, KEPT_IN_EVAL = "train", "resting"
@@ -193,12 +193,12 @@ class _Places:
             self._pending.append((type(item), True))
 
     def _is_users(self, module: Any) -> bool:
-        """An installed package is the user's if the model or its loss comes from it."""
-        return not is_standard(module) and (
-            package_of(module) in self._own_packages or not is_installed(module)
-        )
+        """Whether a module is the user's code. An installed one is, if the model or its loss is from it."""
+        is_own = package_of(module) in self._own_packages
+        return not is_standard(module) and (is_own or not is_installed(module))
 
     def _reads_any(self) -> bool:
+        """Whether the code may read attributes that it does not name, as through `getattr`."""
         return not self.names.isdisjoint(_READ_ANY_ATTRIBUTE)
 
     def _add_members(self, held: Mapping[str, Any], takes_all: bool) -> None:

@@ -16,13 +16,13 @@ from rnnc._ir.program import Branch, Port, leaves
 from rnnc._ir.types import Array
 from rnnc._runtime.arrays import Converter
 from rnnc._runtime.nesting import Signature, nester
-from rnnc.nn._gating import gated
-from rnnc.nn._parameter import tracing
+from rnnc.nn._atomic_updates import with_atomic_updates
+from rnnc.nn._parameter import parameter_lock
 from rnnc.nn._programs import Method, program_of
 from rnnc.nn._scope import members
 from rnnc.nn._snapshot import KEPT_IN_EVAL, MODE
 from rnnc.nn._state import Setup
-from rnnc.nn._variables import Recording, recording
+from rnnc.nn._variables import StepTrace, current_step
 from rnnc.tensor._control import loop_counters
 
 
@@ -30,22 +30,22 @@ class Step:
     """Called as an engine is. It serves for as long as the model's settings stay, whatever the weights."""
 
     def __init__(self, method: Method, given: Mapping[str, Any], training: bool, setup: Setup) -> None:
-        traces: list[Recording] = []
+        traces: list[StepTrace] = []
         layers = (item for _, item in members(method.model) if item is not method.model)
         kept_in_eval = {id(x) for _, x in members([x for x in layers if vars(x).get(MODE) == KEPT_IN_EVAL])}
 
         def recorded(*args: Any, **kwargs: Any) -> Any:
-            step = Recording(setup.random, training, kept_in_eval)
+            step = StepTrace(setup.random, training, kept_in_eval)
             traces.append(step)
-            tokens = recording.set(step), loop_counters.set(() if training else None)
+            tokens = current_step.set(step), loop_counters.set(() if training else None)
             try:
                 result = method.function(*args, **kwargs)
             finally:
-                recording.reset(tokens[0])
+                current_step.reset(tokens[0])
                 loop_counters.reset(tokens[1])
-            if step.draws or step.watched:  # the count decides the next masks, and the next order of rows
+            if step.draws or step.must_be_finite:  # the count of steps seeds the next masks and shuffle
                 step.write(setup.random, step.read(setup.random) + np.array([0, 1]))
-            return result, tuple(step.watched), tuple(x[-1] for x in step.versions.values() if x[1:])
+            return result, tuple(step.must_be_finite), tuple(x[-1] for x in step.versions.values() if x[1:])
 
         program = program_of(method._replace(function=recorded), given)
         graph, count = program.graph, len(program.inputs)
@@ -64,7 +64,7 @@ class Step:
         ports = [Port(f"variable {index}", value.type.dtype.value) for index, value in enumerate(held)]
         self._program = replace(
             program,
-            graph=gated(graph, in_place, self._watched) if in_place else graph,
+            graph=with_atomic_updates(graph, in_place, self._watched) if in_place else graph,
             inputs=(*program.inputs, *ports),
         )
         self.input_count, self.loss_notes = count, step.loss_notes
@@ -76,8 +76,8 @@ class Step:
         self._turn = _updating if in_place else nullcontext
 
     def _compiled(self) -> Executable:
-        """Left to the first call, since `fit` traces some steps only to look at their graphs."""
-        with tracing():
+        """Compiles on the first call, since `fit` traces some steps only to look at their graphs."""
+        with parameter_lock():
             if self._executable is None:
                 self._executable = build(backend_for(), self._program, self._settings)
             return self._executable
@@ -86,9 +86,7 @@ class Step:
         executable = self._executable or self._compiled()
         arrays, as_torch = self._converter.arrays(self._signature.from_call(args, kwargs))
         with self._turn():
-            held = [
-                item._writable() if is_written else item._values() for item, is_written in self._variables
-            ]
+            held = [x._writable() if is_written else x._values() for x, is_written in self._variables]
             outputs = executable.run(arrays + held)
         _require_finite([outputs[index] for index in self._watched])
         return self._nest(self._converter.results(outputs[: self._result_count], as_torch))
@@ -99,7 +97,7 @@ _update = threading.Lock()
 
 @contextmanager
 def _updating() -> Iterator[None]:
-    """Models may share weights, so steps that write take turns, and no child is forked from half of one."""
+    """Steps that write take turns, since models may share weights. A fork waits for the step to end."""
     with fork_safety.delayed(), _update:
         yield
 

@@ -39,7 +39,7 @@ def survey(model: Trainable, batch: Sequence[Any]) -> Survey | None:
 
 
 def _batch_axes(graph: Graph, count: int) -> list[int | None]:
-    """The first axis holds the examples, unless the model reads along it."""
+    """The batch axis of each input: the first axis, unless a recurrence or a window runs along that."""
     shapes = [x.shape for x in graph.input_types[:count]]
     scans = [node.op for node in graph.walk() if isinstance(node.op, ops.Scan) and node.op.carries]
     windows = [x.input_types[0].shape[x.op.axis] for x in graph.walk() if isinstance(x.op, ops.Window)]
@@ -54,9 +54,9 @@ def _batch_axes(graph: Graph, count: int) -> list[int | None]:
     lead = next((index for index in arrays if any(map(is_time, shapes[index]))), arrays[0])
     first, *others = shapes[lead]
     batch = first
-    if not _keeps_apart(graph, lead, 0):
+    if not _is_independent(graph, lead, 0):
         is_unrolled = isinstance(first, int) and first not in others and any(x.length == first for x in scans)
-        if others and others[0] != 1 and _keeps_apart(graph, lead, 1):
+        if others and others[0] != 1 and _is_independent(graph, lead, 1):
             batch = others[0]
             if isinstance(batch, int):
                 return [None] * count
@@ -71,20 +71,18 @@ def _batch_axes(graph: Graph, count: int) -> list[int | None]:
     return [axis(shape) for shape in shapes]
 
 
-def _keeps_apart(graph: Graph, lead: int, axis: int) -> bool:
+def _is_independent(graph: Graph, lead: int, axis: int) -> bool:
     """Whether the layers treat each position of this axis of an input alone. Only the loss may add them."""
     size = graph.input_types[lead].shape[axis]
     tracks = [track_by_shape(x.shape, size) for x in graph.input_types]
     tracks[lead] = Track(axis)
     found = follow_rows(graph, tracks, size)
-    layers = [
-        node.outputs for node in graph.nodes if isinstance(node.op, ops.Contract | ops.Scan | ops.Composite)
-    ]
+    layers = [x.outputs for x in graph.nodes if isinstance(x.op, ops.Contract | ops.Scan | ops.Composite)]
     return all(y in found for group in (*layers, graph.outputs) for y in group if y.type.rank)
 
 
 def _ranges(graph: Graph, inputs: Sequence[_Range] = ()) -> list[_Range]:
-    """Bounds on each output, as far as the usual ways to make a probability show them."""
+    """The least and greatest value of each output. It knows only the usual ways to make a probability."""
     found: dict[Value, _Range] = dict(zip(graph.inputs, inputs))
     for node in graph.nodes:
         op, operands = node.op, [found.get(x, _ANY) for x in node.inputs]

@@ -14,7 +14,7 @@ from rnnc.nn._module import Module
 from rnnc.nn._names import package_of
 from rnnc.nn._optimizers import Optimizer, scalar_loss
 from rnnc.nn._programs import Method, mapped, program_of
-from rnnc.nn._scope import inside
+from rnnc.nn._scope import layer_scope
 from rnnc.nn._snapshot import STEPS
 from rnnc.nn._state import setup_of
 from rnnc.nn._steps import Step
@@ -142,7 +142,7 @@ def _built_in_step(model: Trainable, count: int | None, given: int, training: bo
         with t.layer("loss"):
             value = scalar_loss(_called(loss, result, batch[count:]))
         if training and optimizer is not None:
-            with inside(model):
+            with layer_scope(model):
                 optimizer.minimize(value)
         return (value, result) if outputs else value
 

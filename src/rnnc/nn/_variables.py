@@ -1,7 +1,5 @@
 """Arrays that a compiled step takes as inputs and updates in place: weights, moments and counters."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -18,7 +16,7 @@ from rnnc._trace.builder import current
 
 
 class Variable:
-    """Its array is copied before the first update that follows a loan, so no borrower sees it change."""
+    """An array that is copied on write: once it has been lent out, the next update works on a copy."""
 
     def __init__(self, array: Array | None) -> None:
         self._array = array
@@ -56,11 +54,11 @@ class LossNotes:
 
 
 def loss_notes() -> LossNotes:
-    step = recording.get()
+    step = current_step.get()
     return LossNotes() if step is None else step.loss_notes
 
 
-class Recording:
+class StepTrace:
     """One trace of a step: the variables that it reads and writes, and what must be finite."""
 
     def __init__(self, random: Variable, training: bool, kept_in_eval: Collection[int]) -> None:
@@ -71,16 +69,15 @@ class Recording:
         self.builder = current()
         self.differentiator = Differentiator()
         self.versions: dict[Variable, list[Tensor]] = {}  # the first is an input of the graph
-        self.watched: list[Tensor] = []  # a loss and its gradient's norm, for each call of an optimizer
-        self.draws = 0
+        self.must_be_finite: list[Tensor] = []  # a loss and its gradient's norm, for each `minimize`
+        self.draws = 0  # the random masks made so far
         self.loss_notes = LossNotes()
 
     def read(self, variable: Variable) -> Tensor:
         if variable not in self.versions:
             array = variable._values()
-            self.versions[variable] = [
-                Tensor(self.builder.input(TensorType(DType.of(array.dtype), array.shape)))
-            ]
+            type = TensorType(DType.of(array.dtype), array.shape)
+            self.versions[variable] = [Tensor(self.builder.input(type))]
         return self.versions[variable][-1]
 
     def write(self, variable: Variable, value: Tensor) -> None:
@@ -94,4 +91,4 @@ class Recording:
             raise UnsupportedError(f"{what} inside a scan or a cond; {remedy}")
 
 
-recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
+current_step: ContextVar[StepTrace | None] = ContextVar("current_step", default=None)

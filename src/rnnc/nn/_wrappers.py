@@ -10,7 +10,7 @@ from rnnc._ir.dims import Dim
 from rnnc.nn import _checks
 from rnnc.nn._cell import Cell, State
 from rnnc.nn._programs import mapped
-from rnnc.nn._random import chance, dropped
+from rnnc.nn._random import bernoulli, dropped
 from rnnc.nn._scope import members
 from rnnc.tensor import Tensor
 from rnnc.tensor._control import select_rows
@@ -18,7 +18,8 @@ from rnnc.tensor._control import select_rows
 
 class _Wrapper(Cell):
     def _inner(self) -> Sequence[Cell]:
-        raise NotImplementedError
+        """The cells inside. Most wrappers have one, in `cell`."""
+        return [cell] if (cell := vars(self)["cell"]) is not None else []
 
     @property
     def state_shapes(self) -> list[tuple[int, ...]]:
@@ -47,7 +48,7 @@ class _Chain(_Wrapper):
             final += new
         return x, final
 
-    def _sweep(self, x: Tensor, state: State, mask: Tensor | None, reverse: bool) -> tuple[Any, State]:
+    def _run_steps(self, x: Tensor, state: State, mask: Tensor | None, reverse: bool) -> tuple[Any, State]:
         if not self._inner():
             return x if mask is None else select_rows(mask, x), []
         final: State = []
@@ -62,8 +63,7 @@ class SequentialCell(_Chain):
 
     def __init__(self, *cells: Cell) -> None:
         self.cells: list[Cell] = []
-        for cell in cells:
-            self.add(cell)
+        self.add(*cells)
 
     def add(self, *cells: Cell) -> None:
         """Puts cells on top of the stack."""
@@ -105,15 +105,12 @@ class DropoutCell(_Chain):
         y, final = super().forward(x, state)
         return self._dropped(y), final
 
-    def _sweep(self, x: Tensor, state: State, mask: Tensor | None, reverse: bool) -> tuple[Any, State]:
-        y, final = super()._sweep(x, state, mask, reverse)
+    def _run_steps(self, x: Tensor, state: State, mask: Tensor | None, reverse: bool) -> tuple[Any, State]:
+        y, final = super()._run_steps(x, state, mask, reverse)
         return self._dropped(y), final
 
     def _dropped(self, outputs: Any) -> Any:
         return mapped(lambda y: dropped(y, self.rate), outputs) if self.training else outputs
-
-    def _inner(self) -> Sequence[Cell]:
-        return [] if self.cell is None else [self.cell]
 
 
 class ZoneoutCell(_Chain):
@@ -130,10 +127,8 @@ class ZoneoutCell(_Chain):
             raise InputError(
                 "zoneout acts step by step; put it inside the BidirectionalCell, on each cell"
             ) from None
-        self.outputs, self.states = (
-            _checks.number("outputs", outputs, 0, 1),
-            _checks.number("states", states, 0, 1),
-        )
+        self.outputs = _checks.number("outputs", outputs, 0, 1)
+        self.states = _checks.number("states", states, 0, 1)
 
     def forward(self, x: Tensor, state: State) -> tuple[Any, State]:
         if self.training and self.outputs:
@@ -147,11 +142,11 @@ class ZoneoutCell(_Chain):
         y, new = self.cell(x, state)
         return y, [_zoned(a, b, self.states) for a, b in zip(new, state)] if self.training else new
 
-    def _sweep(self, x: Tensor, state: State, mask: Tensor | None, reverse: bool) -> tuple[Any, State]:
+    def _run_steps(self, x: Tensor, state: State, mask: Tensor | None, reverse: bool) -> tuple[Any, State]:
         if self.training and self.states:
             outputs, final = tensor.scan(self._zoned_step, x, state, mask=mask, reverse=reverse)
         else:
-            outputs, final = super()._sweep(x, state, mask, reverse)
+            outputs, final = super()._run_steps(x, state, mask, reverse)
 
         def held(y: Tensor) -> Tensor:
             def step(new: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:
@@ -161,9 +156,6 @@ class ZoneoutCell(_Chain):
             return tensor.scan(step, y, t.zeros(y.shape[1:], y.dtype), mask=mask, reverse=reverse)[0]
 
         return mapped(held, outputs) if self.training and self.outputs else outputs, final
-
-    def _inner(self) -> Sequence[Cell]:
-        return [self.cell]
 
 
 class ResidualCell(_Wrapper):
@@ -176,12 +168,9 @@ class ResidualCell(_Wrapper):
         y, final = self.cell(x, state)
         return self._added(x, y), final
 
-    def _sweep(self, x: Tensor, state: State, mask: Tensor | None, reverse: bool) -> tuple[Tensor, State]:
+    def _run_steps(self, x: Tensor, state: State, mask: Tensor | None, reverse: bool) -> tuple[Tensor, State]:
         y, final = self.cell._over_time(x, state, mask, reverse)
         return self._added(x if mask is None else select_rows(mask, x), y), final
-
-    def _inner(self) -> Sequence[Cell]:
-        return [self.cell]
 
     @staticmethod
     def _added(x: Tensor, y: Tensor) -> Tensor:
@@ -203,7 +192,7 @@ class BidirectionalCell(_Wrapper):
     def _check_steppable(self) -> None:
         raise _needs_unroll()
 
-    def _sweep(self, x: Tensor, state: State, mask: Tensor | None, reverse: bool) -> tuple[Tensor, State]:
+    def _run_steps(self, x: Tensor, state: State, mask: Tensor | None, reverse: bool) -> tuple[Tensor, State]:
         (first, first_state), (second, second_state) = (
             cell._over_time(x, own, mask, direction)
             for (cell, own), direction in zip(self._with_states(state), (reverse, not reverse))
@@ -215,7 +204,7 @@ class BidirectionalCell(_Wrapper):
 
 
 def _zoned(new: Tensor, old: Tensor, rate: float) -> Tensor:
-    return t.where(chance(new.shape, rate), old, new) if rate else new
+    return t.where(bernoulli(new.shape, rate), old, new) if rate else new
 
 
 def _needs_unroll() -> UnsupportedError:

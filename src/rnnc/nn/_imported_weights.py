@@ -24,7 +24,7 @@ class FoundWeight(NamedTuple):
 
 
 def found_weights(graph: Graph, model: Any) -> list[FoundWeight]:
-    """A PyTorch module gives its own names, order and frozen parameters."""
+    """The weights that the graph uses. A PyTorch module gives their names, order and `requires_grad`."""
     used = {node.op.origin: node.op for node in graph.walk() if isinstance(node.op, NamedWeight)}
     found: dict[Hashable, FoundWeight] = {}
     is_module = hasattr(model, "named_modules") and hasattr(model, "training")
@@ -33,7 +33,7 @@ def found_weights(graph: Graph, model: Any) -> list[FoundWeight]:
         if (origin := id(item)) in used:
             entry = FoundWeight(origin, used[origin].array, [], item.requires_grad)
             found.setdefault(origin, entry).names.append(name)
-    # No optimizer of a module's parameters() would see one that it uses without holding it.
+    # A weight that a module uses but does not hold stays frozen, as it would under PyTorch's optimizers.
     rest = [
         FoundWeight(key, op.array, [op.name], op.is_trainable and not is_module)
         for key, op in used.items()
@@ -45,7 +45,7 @@ def found_weights(graph: Graph, model: Any) -> list[FoundWeight]:
 def with_named_weights(graph: Graph) -> Graph:
     """Marks the constants that look learned, in a graph whose importer has marked none.
 
-    They have been folded already. A tied weight shows as views of the same memory, with the axes reordered.
+    Constants are folded by now, so a tied weight shows as views of one array, with the axes reordered.
     """
     if any(isinstance(node.op, NamedWeight) for node in graph.walk()):
         return graph

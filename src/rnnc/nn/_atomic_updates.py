@@ -21,7 +21,7 @@ from rnnc._trace.sizes import Sizes
 from rnnc._trace.tensor import emit
 
 
-def gated(graph: Graph, updates: Mapping[int, int], watched: Sequence[int]) -> Graph:
+def with_atomic_updates(graph: Graph, updates: Mapping[int, int], watched: Sequence[int]) -> Graph:
     """`updates` gives the input that each of some outputs replaces. `watched` outputs must be finite."""
 
     def guarded(*inputs: Tensor) -> list[Tensor]:
@@ -34,15 +34,18 @@ def gated(graph: Graph, updates: Mapping[int, int], watched: Sequence[int]) -> G
 
 
 def _either(ok: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    """`new` if the step went well, and otherwise `old`."""
     scatter = made_by(new, ops.Scatter)
-    if scatter is not None and scatter[0].combine == "add":  # only some rows change, so only they are gated
+    if (
+        scatter is not None and scatter[0].combine == "add"
+    ):  # only some rows change, so pick among those alone
         table, positions, rows = scatter[1]
         return emit(scatter[0], _either(ok, table, old), positions, t.where(ok, rows, -0.0))
     return old if new.value is old.value else t.where(ok, new, old)
 
 
 def _updates_last(graph: Graph) -> Graph:
-    """With every scalar ready first, the update of a weight and its moments is one pass over memory."""
+    """Moves the updates after all checks and scalars, so that they fuse into one pass over each weight."""
     early = [node for node in graph.nodes if node.has_effect or isinstance(node.op, ops.Broadcast)]
     first = {*early, *needed_nodes(graph.nodes, (value for node in early for value in node.inputs))}
     nodes = sorted(graph.nodes, key=lambda node: node not in first)
