@@ -16,7 +16,7 @@ _LEAST_CHANNEL = 16  # elements that share a scale
 
 
 def compacted(tensor: Array) -> tuple[Array, Array | None]:
-    """int8 codes and scales, or else float16 values, if they give back the same bits; or else the tensor."""
+    """The tensor as int8 codes with scales, or as float16, if that loses no bit; otherwise as it is."""
     if tensor.dtype != np.float32 or tensor.size < _LEAST_SIZE:
         return tensor, None
     if np.isfinite(tensor).all():

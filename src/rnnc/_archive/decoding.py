@@ -9,15 +9,7 @@ import numpy as np
 
 from rnnc._archive.compact import expanded
 from rnnc._archive.layers import confirmed
-from rnnc._archive.schema import (
-    RECORDS,
-    InconsistentError,
-    conforms,
-    field_names,
-    field_types,
-    require,
-    require_known,
-)
+from rnnc._archive.schema import RECORDS, InconsistentError, conforms, field_types, require, require_known
 from rnnc._archive.validation import validated
 from rnnc._errors import RnncError
 from rnnc._ir import dims, limits
@@ -70,7 +62,7 @@ class _Decoder:
         self._symbols = {name: dims.symbol(name, low) for name, low in lows.items()}
         self._sizes: dict[str, Dim] = {}  # a few sizes make up most of a document
         self._arrays = [_array(entry, tensors) for entry in document["arrays"]]
-        self._room = limits.NODES
+        self._nodes_left = limits.NODES
         self._depth = -1
         unused = set(tensors) - {x.get(key) for x in document["arrays"] for key in ("tensor", "scales")}
         require(not unused, f"the tensors {sorted(unused)} are never used")
@@ -96,7 +88,7 @@ class _Decoder:
     def _record(self, name: str, stored: Any) -> Any:
         require_known([name], RECORDS, "there is no operator")
         kind = RECORDS[name]
-        require_known(stored, field_names(kind), f"{name} has no field")
+        require_known(stored, field_types(kind), f"{name} has no field")
         values = {key: self.value(item) for key, item in stored.items()}
         for key, value in values.items():
             require(conforms(value, field_types(kind)[key]), f"{name}.{key} has the wrong type")
@@ -123,9 +115,9 @@ class _Decoder:
     def _graph(self, stored: Any) -> Graph:
         require_known(stored, ("inputs", "nodes", "outputs"), "a graph has no key")
         self._depth += 1
-        self._room -= len(stored["nodes"])
-        if self._depth > limits.NESTING or self._room < 0:
-            raise limits.too_many_nodes() if self._room < 0 else limits.too_deep()
+        self._nodes_left -= len(stored["nodes"])
+        if self._depth > limits.NESTING or self._nodes_left < 0:
+            raise limits.too_many_nodes() if self._nodes_left < 0 else limits.too_deep()
         inputs = [Value(self._type(dtype, shape)) for dtype, shape in stored["inputs"]]
         values, nodes = list(inputs), []
         for record, operands, source in stored["nodes"]:

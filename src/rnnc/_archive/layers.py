@@ -39,7 +39,7 @@ LAYERS: Mapping[str, Callable[..., Any]] = {
 
 
 def confirmed(op: Composite) -> Composite:
-    """`op`, under a name that nothing acts on if its own cannot be trusted."""
+    """`op` if its body is what its name says. Otherwise it is renamed, so that only its body counts."""
     if op.name not in LAYERS or _is_as_built(op):
         return op
     return replace(op, name=f"stored {op.name}")

@@ -30,20 +30,16 @@ def require(holds: object, fault: str) -> None:
 
 
 def require_known(names: Iterable[str], known: Collection[str], fault: str) -> None:
-    """Nothing is skipped, since what a later release adds may change the meaning of the rest."""
+    """Refuses an unknown name, since what a later release adds may change the meaning of the rest."""
     for name in names:
         if name not in known:
             raise InconsistentError(f"{fault} {name!r} (if a newer rnnc wrote the file, upgrade)")
 
 
 @cache
-def field_names(kind: type) -> tuple[str, ...]:
-    return tuple(field.name for field in fields(kind))
-
-
-@cache
 def field_types(kind: type) -> Mapping[str, Any]:
-    return get_type_hints(kind)
+    hints = get_type_hints(kind)  # these include class variables, which are not stored
+    return {field.name: hints[field.name] for field in fields(kind)}
 
 
 @cache

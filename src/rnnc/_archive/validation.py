@@ -1,4 +1,4 @@
-"""What code generation takes for granted, beyond the type rules. Importers build it in; files are checked."""
+"""Checks on a file for what code generation assumes beyond the type rules. Importers ensure it themselves."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,12 +17,8 @@ from rnnc._ir.state import check_state
 from rnnc._ir.types import BOOL, DType, TensorType
 from rnnc._ops import Measure, Pad
 
-_PORT_TYPES = {
-    "bool",
-    "float32",
-    "float64",
-    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-}
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_PORT_TYPES = {"bool", "float32", "float64", *_INTEGERS}
 
 
 def validated(program: Program) -> Program:
@@ -62,10 +58,8 @@ def _check_trees(program: Program) -> None:
 
 def _check_branches(tree: Tree) -> None:
     if isinstance(tree, Branch):
-        if tree.kind in ("dict", "namedtuple"):
-            require(
-                len(set(tree.keys)) == len(tree.keys) == len(tree.children), "each item needs its own key"
-            )
+        has_keys = len(set(tree.keys)) == len(tree.keys) == len(tree.children)
+        require(has_keys or tree.kind not in ("dict", "namedtuple"), "each item needs its own key")
         for child in tree.children:
             _check_branches(child)
 

@@ -12,7 +12,7 @@ from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._autodiff.cotangents import Cotangent, Rows
 from rnnc._autodiff.residuals import saved_values
-from rnnc._autodiff.sinking import BackwardScan, Later
+from rnnc._autodiff.sinking import BackwardScan, Deferred
 from rnnc._autodiff.tape import BODY_RULES, Tape, Terms, needed_nodes, rule
 from rnnc._ir.graph import Graph, Value
 from rnnc._trace import Tensor
@@ -32,9 +32,8 @@ def _cond(tape: Tape, op: ops.Cond, operands: list[Tensor]) -> list[Tensor]:
             def backward(*inputs: Tensor) -> list[Tensor]:
                 inner, rest = tape.for_body(given, inputs), iter(inputs[len(given) :])
                 outputs = inner.replay(branch, inputs)
-                found = inner.pull(
-                    [outputs[i] for i in floats], [g if g is None else next(rest) for g in cotangents]
-                )
+                own_seeds = [g if g is None else next(rest) for g in cotangents]
+                found = inner.pull([outputs[i] for i in floats], own_seeds)
                 return [_dense(found, inputs[index]) for index in active]
 
             return closed_graph(backward, [x.type for x in (*given, *seeds)])
@@ -69,32 +68,24 @@ def _scan(tape: Tape, op: ops.Scan, operands: list[Tensor]) -> list[Tensor]:
         ]
         given = list(zip(graph.inputs[len(inputs) :], seeds))
         carried = [op.constants + index for index in joint.active if index < op.carries]
+        sequences = dict(zip(items, op.groups(operands)[2])) | {value: stacks[value] for value in saved}
         backward = BackwardScan(
             graph,
             constants=dict(zip(constants, operands)),
-            sequences={
-                **dict(zip(items, op.groups(operands)[2])),
-                **{value: stacks[value] for value in saved},
-                **dict(given[len(carried) :]),
-            },
+            sequences=sequences | dict(given[len(carried) :]),
             carries=dict(given[: len(carried)]),
             following=[joint.whole[index] for index in carried],
             length=op.length,
         )
-        later: list[tuple[int, Later, Later | None]] = []
-        for index, value in joint.whole.items():
-            if index not in carried:
-                later.append(
-                    (index, (backward.summed if index < op.constants else backward.stacked)(value), None)
-                )
-        later += [
-            (index, backward.stacked(values), backward.stacked(where)) for index, where, values in joint.rows
+        # For each operand that is no carry: its cotangent's values, and their positions if it is sparse.
+        later: list[tuple[int, Deferred, Deferred | None]] = [
+            (index, backward.summed(value) if index < op.constants else backward.stacked(value), None)
+            for index, value in joint.whole.items()
+            if index not in carried
         ]
-
-        totals = {
-            index: Cotangent(operands[index].shape, operands[index].dtype)
-            for index in (*carried, *(item[0] for item in later))
-        }
+        later += [(index, backward.stacked(rows), backward.stacked(at)) for index, at, rows in joint.rows]
+        reached = (*carried, *(item[0] for item in later))
+        totals = {index: Cotangent(operands[index].shape, operands[index].dtype) for index in reached}
         for index, first in zip(carried, backward.run(not op.reverse)):
             totals[index].add(first)
         for index, values, positions in later:
@@ -106,7 +97,7 @@ def _scan(tape: Tape, op: ops.Scan, operands: list[Tensor]) -> list[Tensor]:
 
 
 class _Joint:
-    """The graph takes the body's inputs, then a cotangent for each output in `active`."""
+    """A scan's body with its gradient. It takes the body's inputs, then a cotangent for each of `active`."""
 
     def __init__(self, tape: Tape, op: ops.Scan, operands: Sequence[Tensor]) -> None:
         body, count = op.body, len(operands)
@@ -116,8 +107,8 @@ class _Joint:
             for index, value in enumerate(body.outputs)
             if (body.inputs[op.constants + index] if index < op.carries else value) in varying
         ]
-        self.whole: dict[int, Value] = {}  # by operand: its cotangent, but for a constant's sparse rows
-        self.rows: list[tuple[int, Value, Value]] = []  # the operand, positions and values
+        self.whole: dict[int, Value] = {}  # the dense part of each operand's cotangent
+        self.rows: list[tuple[int, Value, Value]] = []  # the sparse parts: operand, positions and values
         carries = range(op.constants, op.constants + op.carries)
 
         def both_ways(*inputs: Tensor) -> list[Tensor]:
@@ -138,9 +129,8 @@ class _Joint:
             sparse = [value for _, *pair in self.rows for value in pair]
             return [*outputs, *map(Tensor, (*self.whole.values(), *sparse))]
 
-        self.graph = closed_graph(
-            both_ways, [*body.input_types, *(body.output_types[i] for i in self.active)]
-        )
+        seed_types = [body.output_types[i] for i in self.active]
+        self.graph = closed_graph(both_ways, [*body.input_types, *seed_types])
         seeded = set(self.graph.inputs[count:])
         self.forward = []
         for node in self.graph.nodes:
@@ -173,21 +163,18 @@ def _without_early_exit(op: ops.Scan) -> ops.Scan:
         return op
 
     def idle(*inputs: Tensor) -> list[Tensor]:
-        return [
-            *op.groups(inputs)[1],
-            *(t.zeros(y.shape, y.dtype) for y in op.body.output_types[op.carries :]),
-        ]
+        stacked = op.body.output_types[op.carries :]
+        return [*op.groups(inputs)[1], *(t.zeros(y.shape, y.dtype) for y in stacked)]
 
     def step(*inputs: Tensor) -> list[Tensor]:
-        return emit_all(
-            ops.Cond(op.body, closed_graph(idle, op.body.input_types)), inputs[op.constants], *inputs
-        )
+        branch = ops.Cond(op.body, closed_graph(idle, op.body.input_types))
+        return emit_all(branch, inputs[op.constants], *inputs)
 
     return replace(op, body=closed_graph(step, op.body.input_types), early_exit=False)
 
 
 def _without_invariants(tape: Tape, op: ops.Scan, operands: list[Tensor]) -> tuple[ops.Scan, list[Tensor]]:
-    """Work on the constants alone is done before the scan, and so is its gradient done once, after it."""
+    """Hoists loop-invariant work before the scan, so that its gradient too is taken only once."""
     body, constants = op.body, op.body.inputs[: op.constants]
     fixed = set(constants)
     moved: list[Value] = []

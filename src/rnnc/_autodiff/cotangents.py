@@ -19,22 +19,20 @@ from rnnc._trace.tensor import emit
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Zero but for values[i] at positions[i] of axis 0. Positions may repeat, and then add up."""
+    """A sparse gradient: `values[i]` at row `positions[i]`, and zero elsewhere. Repeated positions add up."""
 
     positions: Tensor
     values: Tensor
 
     @staticmethod
     def flattened(positions: Tensor, values: Tensor) -> Rows:
-        count = positions.type.size
-        return Rows(
-            t.reshape(positions, [count]), t.reshape(values, [count, *values.shape[positions.ndim :]])
-        )
+        count, rest = positions.type.size, values.shape[positions.ndim :]
+        return Rows(t.reshape(positions, [count]), t.reshape(values, [count, *rest]))
 
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """Zero but for `values`, which begin at `start` along `axis`."""
+    """The gradient of a slice: `values` from `start` along `axis`, and zero elsewhere."""
 
     axis: int
     start: Dim
@@ -78,7 +76,7 @@ class Cotangent:
         return total
 
     def _joined(self, run: list[Piece]) -> Tensor:
-        """The parts of a split come back as one concatenation, and not as a sum of paddings."""
+        """Pieces that do not overlap as one concatenation, which is cheaper than a sum of padded ones."""
         axis, parts = run[0].axis, []
         reached: Dim = 0
         for piece in run:

@@ -60,14 +60,13 @@ def _elementwise(site: Site, op: ops.Elementwise) -> Terms:
             return g, scaled(g, -t.round((a - y) / b))
         case "pow":  # at a base or an exponent of 0, the slopes are PyTorch's
             by_base, by_exponent = b * a ** (b - 1), y * t.log(a)
-            return scaled(g, t.where(b == 0, 0, by_base)), scaled(
-                g, t.where((a == 0) & (b >= 0), 0, by_exponent)
-            )
+            first = scaled(g, t.where(b == 0, 0, by_base))
+            return first, scaled(g, t.where((a == 0) & (b >= 0), 0, by_exponent))
     return [scaled(g, _SLOPES[op.function](a, y))]
 
 
 def _extreme(g: Tensor, y: Tensor, own: Tensor, other: Tensor) -> Tensor:
-    """A tie is shared, but a constant takes all of it, so that relu has slope 0 at 0."""
+    """The gradient of max or min for `own`. A tie is split, but a constant wins it, so relu'(0) is 0."""
     if unstretched(other).known is not None:
         return t.where(y == other, 0, g)
     return t.where(y == own, t.where(y == other, 0.5 * g, g), 0)

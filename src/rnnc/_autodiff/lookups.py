@@ -25,10 +25,8 @@ def looked_up(table: Tensor, ids: Tensor, padding_id: int | None) -> Tensor:
     """table[ids], for ids that are checked elsewhere. The row of `padding_id` gets no gradient."""
     if padding_id is None:
         return _taken(table, ids)
-    operands = {"table": table, "ids": ids}
-    return t.composite(
-        _PADDED, lambda table, ids, padding_id: [_taken(table, ids)], operands, padding_id=padding_id
-    )[0]
+    operands = {"table": table, "positions": ids}
+    return t.composite(_PADDED, lambda padding_id, **x: [_taken(**x)], operands, padding_id=padding_id)[0]
 
 
 @rule(_PADDED)
@@ -46,7 +44,7 @@ class _Lookup:
 
 
 class DistinctIds:
-    """A tape's shortcut. The count of distinct ids is a measured size, so it acts only outside loops."""
+    """A `Shortcut` that projects each distinct id once. It needs a `Measure`, so it cannot act in a loop."""
 
     def __init__(self) -> None:
         self._found: dict[tuple[Value, Value, int | None], tuple[Tensor, Tensor]] = {}
@@ -54,9 +52,8 @@ class DistinctIds:
 
     def __call__(self, tape: Tape, op: Op, operands: list[Tensor]) -> list[Tensor] | None:
         if op == ops.Contract() and (lookup := self._lookup(tape, operands[0])):
-            return tape.call(
-                lambda rows, slots, w: [_taken(rows @ w, slots)], *self._rows(tape, lookup), operands[1]
-            )
+            rows, slots = self._rows(tape, lookup)
+            return tape.call(lambda rows, slots, w: [_taken(rows @ w, slots)], rows, slots, operands[1])
         if isinstance(op, ops.Scan):
             for index in range(op.constants + op.carries, len(operands)):
                 products = _projections(op, op.body.inputs[index])
@@ -76,30 +73,24 @@ class DistinctIds:
         if is_padded or op == ops.Take(0):
             table, ids = operands
             is_wide = table.ndim == 2 and dims.at_least(table.shape[1], _LEAST_WIDTH)
-            if (
-                is_wide
-                and tape.is_finite(table)
-                and dims.at_least(ids.type.size, 1)
-                and ids.value not in self._distinct
-            ):
-                return _Lookup(
-                    table, ids, dict(op.attributes)["padding_id"] if isinstance(op, ops.Composite) else None
-                )
+            is_new = dims.at_least(ids.type.size, 1) and ids.value not in self._distinct
+            if is_wide and is_new and tape.is_finite(table):
+                return _Lookup(table, ids, dict(getattr(op, "attributes", ())).get("padding_id"))
         elif isinstance(op, ops.Transpose) and op.order[-1] == x.ndim - 1:
             inner = self._lookup(tape, operands[0])
             return inner and replace(inner, ids=t.transpose(inner.ids, op.order[:-1]))
         return None
 
     def _rows(self, tape: Tape, lookup: _Lookup) -> tuple[Tensor, Tensor]:
-        """The distinct rows, and the place among them of each id."""
+        """The rows of the distinct ids, and each id's *slot*: its position among them."""
         key = (lookup.table.value, lookup.ids.value, lookup.padding_id)
         if key not in self._found:
             ids, vocabulary = t.reshape(lookup.ids, [lookup.ids.type.size]), lookup.table.shape[0]
-            turns = t.arange(ids.shape[0])
-            last_turn = _taken(emit(ops.Scatter("set"), t.zeros([vocabulary], t.INT), ids, turns), ids)
-            seen = cumsum(t.cast(last_turn == turns, t.INT), 0)
+            places = t.arange(ids.shape[0])
+            last_place = _taken(emit(ops.Scatter("set"), t.zeros([vocabulary], t.INT), ids, places), ids)
+            seen = cumsum(t.cast(last_place == places, t.INT), 0)
             count = t.measure(seen[-1], dims.minimum(ids.shape[0], vocabulary), "distinct_ids", low=1)
-            slots = _taken(seen, last_turn) - 1
+            slots = _taken(seen, last_place) - 1
             distinct = emit(ops.Scatter("set"), t.zeros([count], t.INT), slots, ids)
             self._distinct.add(distinct.value)
             (rows,) = tape.call(lambda *x: [looked_up(x[0], x[1], lookup.padding_id)], lookup.table, distinct)
@@ -118,7 +109,7 @@ def _projections(op: ops.Scan, item: Value) -> list[Node]:
 def _scan_over_slots(
     op: ops.Scan, index: int, products: list[Node], rows: Tensor, *operands: Tensor
 ) -> list[Tensor]:
-    """The scan with slots for its operand at `index`. The projection of `rows` is then an invariant."""
+    """The scan, with slots in place of its operand at `index`, so that projecting `rows` is invariant."""
     constants, carries, sequences = op.groups(operands)
     slots: list[Tensor] = []
 

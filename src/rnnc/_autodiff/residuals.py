@@ -6,34 +6,23 @@ from rnnc import _ops as ops
 from rnnc._autodiff.tape import VIEWS, needed_nodes
 from rnnc._ir.graph import Graph, Op, Value
 
-_CHEAP = {
-    "add",
-    "sub",
-    "mul",
-    "neg",
-    "abs",
-    "max",
-    "min",
-    "eq",
-    "ne",
-    "lt",
-    "le",
-    "and",
-    "or",
-    "not",
-    "select",
-}
+_CHEAP_ARITHMETIC = {"add", "sub", "mul", "neg", "abs", "max", "min"}
+_CHEAP = _CHEAP_ARITHMETIC | {"eq", "ne", "lt", "le", "and", "or", "not", "select"}
 
 
 def saved_values(
     joint: Graph, outputs: Sequence[Value], kept: Sequence[Value], carries: Sequence[Value]
 ) -> list[Value]:
-    """`outputs` lead those of the joint graph; `kept` are its constants and sequences, which stay anyway."""
+    """The forward values to save at each step.
+
+    `outputs` are the forward outputs, which come first among those of `joint`. `kept` are the scan's
+    constants and sequences, which need no saving.
+    """
     forward = needed_nodes(joint.nodes, outputs)
     made = [value for node in forward for value in node.outputs]
     gradients = joint.outputs[len(outputs) :]
     read = {*gradients, *(x for node in needed_nodes(joint.nodes, gradients, made) for x in node.inputs)}
-    for node in reversed(forward):  # a view is no smaller than what it shows, unless it is a slice
+    for node in reversed(forward):  # save what a view shows and not the view, unless that is a slice
         if isinstance(node.op, VIEWS) and not isinstance(node.op, ops.Slice) and node.outputs[0] in read:
             read.update(node.inputs)
 

@@ -6,18 +6,17 @@ from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._autodiff.cotangents import Cotangent
 from rnnc._autodiff.lookups import DistinctIds
-from rnnc._autodiff.markers import stops_gradient
-from rnnc._autodiff.tape import Tape
+from rnnc._autodiff.tape import Tape, stops_gradient
 from rnnc._ir import dims
 from rnnc._ir.graph import Graph, Node, Value
 from rnnc._trace import Tensor
 
 
 class Differentiator:
-    """Serves one trace.
+    """Takes the gradients of one trace.
 
-    A gradient runs the forward work again in a form that saves what it needs. `shared` then puts that form
-    in the place of the original, so that nothing is computed twice.
+    A gradient traces the forward work again, in a form that saves what the backward work needs. `shared`
+    then puts that form in the place of the original, so that nothing is computed twice.
     """
 
     def __init__(self) -> None:
@@ -26,9 +25,9 @@ class Differentiator:
     def gradients(
         self, loss: Tensor, inputs: Sequence[Tensor], finite: Iterable[Tensor] = ()
     ) -> list[Cotangent | None]:
-        """Of the sum of `loss`, by each input; None where it does not depend on one.
+        """The gradient of the sum of `loss` for each input, or None where it does not depend on that input.
 
-        Outside any loop or branch, naming the weights as `finite` saves work.
+        `finite` lists tensors that hold no NaN or infinity, such as the weights, which saves guarding them.
         """
         tape, leaves = Tape(inputs, finite, DistinctIds()), {x.value for x in inputs}
 
@@ -59,11 +58,8 @@ class Differentiator:
 
         def sources(node: Node) -> list[Node | None]:
             used = dims.symbols(*(size for y in node.outputs for size in y.type.shape))
-            values = self._replaced.get(node, node.inputs)
-            return [
-                *(measure for measure, size in measures if size <= used),
-                *(latest(x).node for x in values),
-            ]
+            makers = [latest(x).node for x in self._replaced.get(node, node.inputs)]
+            return [*(measure for measure, size in measures if size <= used), *makers]
 
         new = {value: value for value in graph.inputs}
         nodes = []

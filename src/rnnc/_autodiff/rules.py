@@ -1,10 +1,10 @@
-"""The gradients of the primitives that move, fold and index."""
+"""The gradients of the primitives that move, reduce and index, and of composites."""
 
 from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._autodiff.cotangents import Cotangent, Piece, Rows
 from rnnc._autodiff.elementwise import scaled
-from rnnc._autodiff.tape import Site, Terms, rule
+from rnnc._autodiff.tape import BODY_RULES, Site, Tape, Terms, rule
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 from rnnc._ops.rules import replaced
@@ -51,9 +51,8 @@ def _spaced(values: Tensor, axis: int, start: Dim, step: int, size: Dim) -> Piec
         start = dims.minimum(dims.maximum(start, 0), size)
     if step > 1:
         widths = [(0, step - 1), *[(0, 0)] * (values.ndim - axis - 1)]
-        values = t.reshape(
-            t.pad(t.expand_dims(values, axis + 1), widths), replaced(values.shape, axis, count * step)
-        )
+        padded = t.pad(t.expand_dims(values, axis + 1), widths)
+        values = t.reshape(padded, replaced(values.shape, axis, count * step))
         values = t.narrow(values, axis, 0, dims.minimum(count * step, size - start))
     return Piece(axis, start, values)
 
@@ -63,13 +62,8 @@ def _window(site: Site, op: ops.Window) -> Terms:
     g, shape = site.cotangent, site.operands[0].shape
     count, size = g.shape[op.axis], shape[op.axis]
     if op.size == op.stride and op.dilation == 1:  # the windows tile the axis, as a pool's do
-        return [
-            Piece(
-                op.axis,
-                0,
-                t.reshape(t.moveaxis(g, -1, op.axis + 1), replaced(shape, op.axis, count * op.size)),
-            )
-        ]
+        tiles = t.reshape(t.moveaxis(g, -1, op.axis + 1), replaced(shape, op.axis, count * op.size))
+        return [Piece(op.axis, 0, tiles)]
     if isinstance(op.size, int) and op.size <= _MOST_TAPS:
         total = Cotangent(shape, g.dtype)
         for tap in range(op.size):
@@ -145,7 +139,7 @@ def _reduce(site: Site, op: ops.Reduce) -> Terms:
         product = t.reduce("mul", _one_for_zero(x), op.axes, keepdims=True)
         return [scaled(g, _other_factors(x, product, t.sum(t.cast(x == 0, t.FLOAT), op.axes, keepdims=True)))]
     y = t.expand_dims(site.result, *op.axes)
-    ties = t.sum(t.where(x - y == 0, 1.0, 0.0), op.axes, keepdims=True)  # spelled so as to share no mask
+    ties = t.sum(t.where(x - y == 0, 1.0, 0.0), op.axes, keepdims=True)  # not `x == y`, which would be stored
     return [t.where(x == y, g / t.maximum(ties, 1), 0)]
 
 
@@ -163,16 +157,32 @@ def _contract(site: Site, op: ops.Contract) -> Terms:
     (a, b), g, tape, batch = site.operands, site.cotangent, site.tape, op.batch
     by_a = by_b = None
     if tape.is_active(a):
-        flat = t.reshape(
-            tape.made_finite(b), [*b.shape[:batch], dims.product(b.shape[batch:-1]), b.shape[-1]]
-        )
+        depth = dims.product(b.shape[batch:-1])
+        flat = t.reshape(tape.made_finite(b), [*b.shape[:batch], depth, b.shape[-1]])
         by_a = t.reshape(t.contract(g, t.moveaxis(flat, -1, -2), batch), a.shape)
     if tape.is_active(b):
         a = tape.made_finite(a)
         if a.ndim == batch + op.depth:
             a, g = t.expand_dims(a, batch), t.expand_dims(g, batch)
         rows = range(batch, a.ndim - op.depth)
-        by_b = t.contract(
-            t.transpose(a, [*range(batch), *range(rows.stop, a.ndim), *rows]), g, batch, len(rows)
-        )
+        rows_last = t.transpose(a, [*range(batch), *range(rows.stop, a.ndim), *rows])
+        by_b = t.contract(rows_last, g, batch, len(rows))
     return by_a, by_b
+
+
+@rule(ops.Composite, BODY_RULES)
+def _composite(tape: Tape, op: ops.Composite, operands: list[Tensor]) -> list[Tensor]:
+    """A composite is differentiated through its body, unless it has a cheaper rule like those below."""
+    return tape.replay(op.body, operands)
+
+
+@rule("softmax")
+def _softmax(site: Site, op: ops.Composite) -> Terms:
+    g, y = site.cotangent, site.result
+    return [scaled(g - t.sum(scaled(g, y), dict(op.attributes)["axis"], keepdims=True), y)]
+
+
+@rule("log_softmax")
+def _log_softmax(site: Site, op: ops.Composite) -> Terms:
+    g = site.cotangent
+    return [g - scaled(t.sum(g, dict(op.attributes)["axis"], keepdims=True), t.exp(site.result))]

@@ -1,7 +1,7 @@
-"""The scan that runs a gradient backwards, with all that need not wait for the next step sunk out of it.
+"""The backward scan. Work that the next step does not wait for is sunk: moved after the loop.
 
 A weight's gradient is a sum over the steps of small products. The loop only stacks their operands, and one
-product after it takes the steps as further depth. The gradient of an input projection leaves likewise.
+large product after it sums over the steps too. The gradient of an input projection is sunk in the same way.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from rnnc._passes.hoisting import batched, can_batch
 from rnnc._trace import Tensor
 from rnnc._trace.tensor import emit
 
-Later: TypeAlias = Callable[[], Tensor]  # to be called once the scan has run
+Deferred: TypeAlias = Callable[[], Tensor]  # to be called once the scan has run
 
 
 class BackwardScan:
@@ -35,21 +35,21 @@ class BackwardScan:
         self._constants, self._sequences, self._carries = constants, sequences, carries
         self._following, self._length = following, length
         self._nodes = joint.nodes
-        self._critical = set(needed_nodes(joint.nodes, following, sequences))
-        self._fixed = set(constants)
+        self._critical = set(needed_nodes(joint.nodes, following, sequences))  # the next step waits for these
+        self._fixed = set(constants)  # the values that are the same at every step
         self._outside: set[Node] = set()  # better done for all steps at once
         self._classify()
         self._stacks: dict[Value, Tensor | None] = {}  # what the loop is asked for
         self._sums: dict[Value, Tensor | None] = {}
-        self._later: dict[Value, Later] = {}
+        self._later: dict[Value, Deferred] = {}
 
-    def stacked(self, value: Value) -> Later:
+    def stacked(self, value: Value) -> Deferred:
         """The value at every step."""
         if value not in self._later:
             self._later[value] = cache(self._stacked(value))
         return self._later[value]
 
-    def summed(self, value: Value) -> Later:
+    def summed(self, value: Value) -> Deferred:
         """The sum of the value over the steps."""
         node = value.node
         if node is not None and node not in self._critical:
@@ -57,7 +57,7 @@ class BackwardScan:
                 return self._long_product(node, node.op)
             folds = isinstance(node.op, ops.Reduce) and node.op.function == "add"
             if folds or isinstance(node.op, ops.Reshape | ops.Transpose) or node.op == ops.Elementwise("add"):
-                # A bias's gradient is thus summed row by row in the loop, where rows then never meet.
+                # A bias's gradient is summed over the batch after the loop, so rows stay independent in it.
                 parts = [self.summed(operand) for operand in node.inputs]
                 return lambda: emit(node.op, *(part() for part in parts))
         self._sums[value] = None
@@ -69,27 +69,21 @@ class BackwardScan:
         count = len(self._carries)
 
         def step(state: list[Tensor], items: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-            known = {
-                **self._constants,
-                **dict(zip(self._carries, state)),
-                **dict(zip(self._sequences, items)),
-            }
+            known = self._constants | dict(zip(self._carries, state)) | dict(zip(self._sequences, items))
             results = evaluated(self._nodes, [*self._following, *totals, *self._stacks], known)
             sums = [so_far + term for so_far, term in zip(state[count:], results[count:])]
             return [*results[:count], *sums], results[len(state) :]
 
         first = [*self._carries.values(), *(t.zeros(value.type.shape, value.type.dtype) for value in totals)]
-        last, stacks = t.scan(
-            step, first, list(self._sequences.values()), length=self._length, reverse=reverse
-        )
+        sequences = list(self._sequences.values())
+        last, stacks = t.scan(step, first, sequences, length=self._length, reverse=reverse)
         self._stacks.update(zip(list(self._stacks), stacks))
-        self._sums.update(
-            {value: t.sum(y, 0) for value, y in zip(self._stacks, stacks) if value in self._sums}
-        )
+        self._sums.update({x: t.sum(y, 0) for x, y in zip(self._stacks, stacks) if x in self._sums})
         self._sums.update(zip(totals, last[count:]))
         return last[:count]
 
     def _classify(self) -> None:
+        """Finds the invariant values, and the nodes to run outside the loop for all steps at once."""
         ahead, after_product = set(self._sequences), set[Value]()
         for node in self._nodes:
             if not ahead.isdisjoint(node.outputs):
@@ -112,7 +106,7 @@ class BackwardScan:
     def _invariant(self, value: Value) -> Tensor:
         return evaluated(self._nodes, [value], self._constants)[0]
 
-    def _stacked(self, value: Value) -> Later:
+    def _stacked(self, value: Value) -> Deferred:
         node = value.node
         if value in self._sequences:
             return lambda: self._sequences[value]
@@ -130,7 +124,7 @@ class BackwardScan:
 
         return at_once
 
-    def _long_product(self, node: Node, op: ops.Contract) -> Later:
+    def _long_product(self, node: Node, op: ops.Contract) -> Deferred:
         a, b = map(self.stacked, node.inputs)
 
         def product() -> Tensor:

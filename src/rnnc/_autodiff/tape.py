@@ -1,4 +1,4 @@
-"""Running a graph forwards while noting how to go back, and the tables of rules."""
+"""The tape, which traces a graph forwards and records how to go back; and the tables of gradient rules."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import Any, TypeAlias, TypeVar
 from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._autodiff.cotangents import Cotangent, Term
-from rnnc._autodiff.markers import stops_gradient
 from rnnc._ir.graph import Graph, Node, Op, Value
 from rnnc._trace import Tensor
 from rnnc._trace.builder import current_source
@@ -20,7 +19,7 @@ Terms: TypeAlias = Sequence[Term | None]  # one for each operand
 # From the cotangent of each result, None where it is zero.
 Pullback: TypeAlias = Callable[[list[Tensor | None]], Terms]
 
-# May give the results of an op by some cheaper way, on the tape.
+# Traces an op on the tape in a cheaper form and gives its results, or gives None to trace it as it is.
 Shortcut: TypeAlias = Callable[["Tape", Op, list[Tensor]], list[Tensor] | None]
 
 VIEWS = (ops.Broadcast, ops.Reshape, ops.Transpose, ops.Slice, ops.Window)
@@ -37,7 +36,7 @@ class Site:
     cotangent: Tensor
 
 
-# By the op's type, or by the name of a composite that needs no look inside.
+# By the op's type, or by the name of a composite that has a rule of its own.
 RULES: dict[type[Op] | str, Callable[[Site, Any], Terms]] = {}
 # For ops with bodies. Each emits the forward work itself, so that it can save what it will need.
 BODY_RULES: dict[type[Op] | str, Callable[[Tape, Any, list[Tensor]], list[Tensor]]] = {}
@@ -46,11 +45,7 @@ _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
 
 def rule(key: type[Op] | str, table: dict[type[Op] | str, Any] = RULES) -> Callable[[_Rule], _Rule]:
-    def register(function: _Rule) -> _Rule:
-        table[key] = function
-        return function
-
-    return register
+    return lambda function: table.setdefault(key, function)
 
 
 class Tape:
@@ -73,7 +68,7 @@ class Tape:
         return x.value in self._active
 
     def is_finite(self, x: Tensor) -> bool:
-        """Whether it is known to hold only weights and plain numbers."""
+        """Whether `x` is known to hold no NaN or infinity, being made of weights and finite constants."""
         node = x.value.node
         if x.value in self._finite or not x.dtype.is_float or node is None:
             return x.value in self._finite or not x.dtype.is_float
@@ -82,7 +77,7 @@ class Tape:
         return _only_copies(node.op) and all(self.is_finite(Tensor(value)) for value in node.inputs)
 
     def made_finite(self, x: Tensor) -> Tensor:
-        """With zero for each NaN and infinity, for a product in which they can only meet zeros."""
+        """`x` with zero for each NaN and infinity, which in a gradient's product would only meet zeros."""
         node = x.value.node
         if self.is_finite(x):
             return x
@@ -127,7 +122,7 @@ class Tape:
             self._entries.append((operands, results, pullback, current_source()))
 
     def pull(self, outputs: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> dict[Value, Cotangent]:
-        """From a cotangent for each output, that of each active input that they depend on."""
+        """Back-propagates a cotangent for each output. Gives that of each active input that they reach."""
         found: dict[Value, Cotangent] = {}
 
         def add(values: Sequence[Tensor], terms: Terms) -> None:
@@ -142,6 +137,15 @@ class Tape:
                     given = [found.pop(y.value).dense() if y.value in found else None for y in results]
                     add(operands, pullback(given))
         return found
+
+
+def stop_gradient(x: Tensor) -> Tensor:
+    """`x` itself, through which no gradient passes back."""
+    return t.composite("stop_gradient", lambda x: [x], {"x": x})[0]
+
+
+def stops_gradient(op: Op) -> bool:
+    return isinstance(op, ops.Composite) and op.name == "stop_gradient"
 
 
 def _only_copies(op: Op) -> bool:
