@@ -1,7 +1,7 @@
 """What every target does to a program before it writes it."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from rnnc import _ops as ops
@@ -32,8 +32,8 @@ def interface(
     return _with_distinct_names(program)
 
 
-def opened(graph: Graph, keeps: Callable[[ops.Composite, list[Tensor]], bool]) -> Graph:
-    """With the composites that the target lacks inlined."""
+def inlined(graph: Graph, keeps: Callable[[ops.Composite, list[Tensor]], bool]) -> Graph:
+    """The graph with the body of each composite in its place, unless the target `keeps` it."""
 
     def inline(rewriter: Rewriter, node: Node, operands: list[Tensor]) -> list[Tensor] | None:
         if isinstance(node.op, ops.Composite) and not keeps(node.op, operands):
@@ -80,8 +80,20 @@ class Bounds:
         return bool(dims.at_least(excess, 0) or dims.at_least(dims.substitute(excess, raised), 0))
 
 
+def with_port_types(program: Program, types: Mapping[str, str]) -> Program:
+    """The program with each port's type replaced as `types` says."""
+
+    def changed(ports: Sequence[Port]) -> tuple[Port, ...]:
+        return tuple(replace(port, dtype=types.get(port.dtype, port.dtype)) for port in ports)
+
+    return replace(program, inputs=changed(program.inputs), outputs=changed(program.outputs))
+
+
 def _with_phase_as_state(step: Streamed) -> Program:
-    """Adds the next phase as an output, so that callers feed it back like any state and need no clock."""
+    """Makes the stream's phase (its position in the cycle of its strides) an ordinary state.
+
+    The engine counts the phase itself. An exported model gives the next one as the length of an added output.
+    """
     program, clock = step.program, step.clock
     if clock is None:
         return program
@@ -92,7 +104,7 @@ def _with_phase_as_state(step: Streamed) -> Program:
     tail = traced(lambda: [t.zeros([phase + 1], t.BOOL)], [])
     graph = program.graph
     taker = program.inputs[-1].name
-    giver = unused(f"{taker}.next", {port.name for port in program.outputs})
+    giver = claim_name(f"{taker}.next", {port.name for port in program.outputs})
     return replace(
         program,
         graph=Graph(graph.inputs, graph.nodes + tail.nodes, graph.outputs + tail.outputs),
@@ -105,7 +117,7 @@ def _with_phase_as_state(step: Streamed) -> Program:
 def _with_distinct_names(program: Program) -> Program:
     inputs = {port.name for port in program.inputs}
     taken = inputs | {port.name for port in program.outputs}
-    names = {x.name: unused(x.name, taken) if x.name in inputs else x.name for x in program.outputs}
+    names = {x.name: claim_name(x.name, taken) if x.name in inputs else x.name for x in program.outputs}
     return replace(
         program,
         outputs=tuple(replace(port, name=names[port.name]) for port in program.outputs),
@@ -113,7 +125,8 @@ def _with_distinct_names(program: Program) -> Program:
     )
 
 
-def unused(name: str, taken: set[str]) -> str:
+def claim_name(name: str, taken: set[str]) -> str:
+    """A form of `name` that is not yet in `taken`, to which it is added."""
     while name in taken:
         name += "_out"
     taken.add(name)

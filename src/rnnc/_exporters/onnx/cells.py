@@ -1,7 +1,7 @@
 """Standard cells as LSTM, GRU and RNN nodes, wherever every runtime gives those the same meaning."""
 
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 from typing import Any
 
@@ -10,8 +10,8 @@ import numpy as np
 from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._exporters.onnx.control import unless_empty, zeros
-from rnnc._exporters.onnx.primitives import Types, is_checked
-from rnnc._exporters.onnx.writer import Dialect, Item, Writer
+from rnnc._exporters.onnx.primitives import is_checked
+from rnnc._exporters.onnx.writer import Dialect, Item, Types, Writer
 from rnnc._ir.graph import Value
 from rnnc._library.activations import Activation
 from rnnc._trace import Tensor
@@ -28,6 +28,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 def fits(dialect: Dialect, op: ops.Composite, operands: Mapping[str, Tensor]) -> bool:
+    """Whether the layer can be one ONNX node. Otherwise its body is written."""
     options, activations = dict(op.attributes), _activations(op)
     if not all(isinstance(size, int) for name in ("weight", "recurrent") for size in operands[name].shape):
         return False
@@ -36,9 +37,8 @@ def fits(dialect: Dialect, op: ops.Composite, operands: Mapping[str, Tensor]) ->
     if not all(x.known is None or np.isfinite(x.known).all() for x in operands.values()):
         return False
     # Runtimes disagree on whether an LSTM's clip also bounds the input of its last activation.
-    if op.name == "lstm" and (
-        "projection" in operands or (options["clip"], options["cell_clip"]) != (None, None)
-    ):
+    is_clipped = options["clip"] is not None or options.get("cell_clip") is not None
+    if op.name == "lstm" and (is_clipped or "projection" in operands):
         return False
     if options.get("coupled") and not _is_symmetric(activations[0]):
         return False
@@ -55,13 +55,8 @@ def fits(dialect: Dialect, op: ops.Composite, operands: Mapping[str, Tensor]) ->
 
 def write(w: Writer, op: ops.Composite, types: Types, xs: Mapping[str, Item]) -> Sequence[str]:
     states = [xs[name] for name in ("h", "c") if name in xs]
-    return unless_empty(
-        w,
-        types[0].shape[0],
-        types,
-        lambda: _node(w, op, xs, states),
-        lambda: [zeros(w, types[0]), *(state.name for state in states)],
-    )
+    run, names = partial(_node, w, op, xs, states), [state.name for state in states]
+    return unless_empty(w, types[0].shape[0], types, run, lambda: [zeros(w, types[0]), *names])
 
 
 def _node(w: Writer, op: ops.Composite, xs: Mapping[str, Item], states: Sequence[Item]) -> list[str]:
@@ -110,7 +105,7 @@ def _may_drop_nan(dialect: Dialect, op: ops.Composite) -> bool:
 def _with_nans(
     w: Writer, op: ops.Composite, xs: Mapping[str, Item], y: str, finals: Sequence[str]
 ) -> list[str]:
-    """Makes each row NaN from the first step whose products are."""
+    """Puts back the NaN that a clip may drop: a row is NaN from the first step that reads one."""
     given = {name: x for name, x in xs.items() if name in ("x", "mask") or x.known is None}
     if any(name not in _BOUNDED for name, *_ in _activations(op)):
         given["y"] = Item(y, op.body.output_types[0])  # it may have overflowed
@@ -119,7 +114,7 @@ def _with_nans(
         named = dict(zip(given, operands))
         mask = named.pop("mask", None)
         rows = (x if name in ("x", "y", "h", "c") else t.reshape(x, [-1]) for name, x in named.items())
-        marks = reduce(add, map(_marks, rows))
+        marks = reduce(add, map(_nan_or_zero, rows))
         return marks if mask is None else t.where(t.expand_dims(mask, -1), marks, 0)
 
     marks = w.compute(marks_of_steps, *given.values())
@@ -131,7 +126,7 @@ def _with_nans(
     return [w.node("Add", y, so_far.name), *(w.node("Add", final, total) for final in finals)]
 
 
-def _marks(x: Tensor) -> Tensor:
+def _nan_or_zero(x: Tensor) -> Tensor:
     """NaN for each row that has a NaN, or two infinities that a product would cancel. Otherwise 0."""
     return t.contract(t.minimum(abs(x), _LARGEST), t.full([x.shape[-1], 1], 1.0)) * 0
 
@@ -159,6 +154,7 @@ def _activations(op: ops.Composite) -> list[Activation]:
 
 
 def _is_symmetric(gate: Activation) -> bool:
+    """Whether 1 - gate(x) equals gate(-x)."""
     return gate[0] == "sigmoid" or (gate[0] == "hard_sigmoid" and gate[-1] == 0.5)
 
 
@@ -167,9 +163,8 @@ def _lengths(w: Writer, mask: Item) -> Item:
     steps, batch = mask.type.shape
     if mask.op == ops.Elementwise("lt"):
         positions, limits = (x.unstretched for x in mask.operands)
-        if limits.type.shape == (1, batch) and all(
-            isinstance(x.op, ops.Reshape) for x in (positions, limits)
-        ):
+        are_reshaped = all(isinstance(x.op, ops.Reshape) for x in (positions, limits))
+        if are_reshaped and limits.type.shape == (1, batch):
             counter, lengths = positions.operands[0], limits.operands[0]
             if counter.op == ops.Iota(steps) and lengths.type.rank == 1 and is_checked(w, lengths, 0, steps):
                 return lengths
@@ -188,6 +183,7 @@ def _is_prefix(mask: Value, axis: int) -> bool:
 
 
 def _counts(value: Value) -> bool:
+    """Whether the value never decreases along its one axis, as a range does."""
     if value.node is not None and value.node.op == ops.Elementwise("to_float"):
         return _counts(value.node.inputs[0]) and sum(size != 1 for size in value.type.shape) == 1
     known = Tensor(value).known

@@ -37,7 +37,7 @@ def sigmoid(x: Tensor) -> Tensor:
 
 
 def atan(x: Tensor) -> Tensor:
-    """For float64. The float32 angle is so near that the rest equals its own tangent."""
+    """For float64: the float32 angle, corrected by a remainder so small that it equals its own tangent."""
     x = t.clip(x, -1e30, 1e30)
     near = t.cast(t.atan(t.cast(x, FLOAT)), DOUBLE)
     sine, cosine = t.sin(near), t.cos(near)
@@ -96,12 +96,9 @@ def with_exact_sigmoids(graph: Graph) -> Graph:
 
 
 def _only_scales(graph: Graph, value: Value) -> bool:
-    """Whether the value, or what is left of 1 after it, is only ever a factor."""
-    return value not in graph.outputs and all(
-        user.op == ops.Elementwise("mul")
-        or (
-            (isinstance(user.op, _MOVES) or user.op == ops.Elementwise("sub"))
-            and _only_scales(graph, user.outputs[0])
-        )
-        for user in graph.users[value]
-    )
+    """Whether the value, or 1 minus it, is only ever used as a factor."""
+    for user in graph.users[value]:
+        passes_on = isinstance(user.op, _MOVES) or user.op == ops.Elementwise("sub")
+        if user.op != ops.Elementwise("mul") and not (passes_on and _only_scales(graph, user.outputs[0])):
+            return False
+    return value not in graph.outputs

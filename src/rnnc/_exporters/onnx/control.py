@@ -1,26 +1,24 @@
 """Scans and branches, as Scan, Loop and If."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
 
 from rnnc import _ops as ops
 from rnnc import _trace as t
-from rnnc._exporters.onnx.primitives import Items, Types
-from rnnc._exporters.onnx.writer import Item, Writer, rule
+from rnnc._exporters.onnx.writer import Item, Items, Types, Writer, rule
 from rnnc._ir.dims import Dim
+from rnnc._ir.graph import Graph
 from rnnc._ir.types import BOOL, INT, TensorType
 
 _FLAG, _COUNT = TensorType(BOOL, ()), TensorType(INT, ())
+_Body: TypeAlias = Callable[[], Sequence[str]]  # writes nodes, and gives the names of its results
 
 
 @rule(ops.Cond)
 def _cond(w: Writer, op: ops.Cond, types: Types, xs: Items) -> list[str]:
-    return _branch(
-        w,
-        xs[0],
-        types,
-        lambda: _names(w.write(op.then, xs[1:])),
-        lambda: _names(w.write(op.otherwise, xs[1:])),
-    )
+    then, otherwise = (partial(_written, w, branch, xs[1:]) for branch in (op.then, op.otherwise))
+    return _branch(w, xs[0], types, then, otherwise)
 
 
 @rule(ops.Scan)
@@ -41,9 +39,7 @@ def _scan(w: Writer, op: ops.Scan, types: Types, xs: Items) -> Sequence[str]:
     return unless_empty(w, op.length, types, run, skip)
 
 
-def unless_empty(
-    w: Writer, steps: Dim, types: Types, run: Callable[[], Sequence[str]], skip: Callable[[], Sequence[str]]
-) -> Sequence[str]:
+def unless_empty(w: Writer, steps: Dim, types: Types, run: _Body, skip: _Body) -> Sequence[str]:
     """Runtimes fail on a recurrence or convolution of no steps, so one that may have none is in a branch."""
     if w.dialect.tensorrt or w.bounds.at_least(steps, 1):  # TensorRT's rewrites leave nothing without a step
         return run()
@@ -60,18 +56,18 @@ def _as_scan(w: Writer, op: ops.Scan, constants: Items, carries: Items, sequence
     scanned = sequences or [w.compute(lambda: t.arange(op.length))]  # a Scan takes its length from an input
 
     def step(*arguments: Item) -> list[str]:
-        return _names(w.write(op.body, [*constants, *arguments[: op.carries + len(sequences)]]))
+        return _written(w, op.body, [*constants, *arguments[: op.carries + len(sequences)]])
 
     results = op.body.output_types
     if not results:
         return []
-    steps = [x.type.with_shape(x.type.shape[1:]) for x in scanned]
+
     stacks = len(results) - op.carries
-    return w.several(
+    return w.multi_node(
         "Scan",
         _names([*carries, *scanned]),
         len(results),
-        body=w.subgraph([*results[: op.carries], *steps], results, step),
+        body=w.subgraph([*results[: op.carries], *map(_step_type, scanned)], results, step),
         num_scan_inputs=len(scanned),
         scan_input_directions=[1] * len(scanned) if op.reverse else None,
         scan_output_directions=[1] * stacks if op.reverse and stacks else None,
@@ -83,14 +79,12 @@ def _as_loop(w: Writer, op: ops.Scan, constants: Items, carries: Items, sequence
 
     def step(index: Item, condition: Item, *state: Item) -> list[str]:
         position = w.compute(lambda i: op.length - 1 - i, index) if op.reverse else index
-        items = [
-            Item(w.node("Gather", x.name, position.name, axis=0), x.type.with_shape(x.type.shape[1:]))
-            for x in sequences
-        ]
-        results = _names(w.write(op.body, [*constants, *state, *items]))
+        items = [Item(w.node("Gather", x.name, position.name, axis=0), _step_type(x)) for x in sequences]
+        results = _written(w, op.body, [*constants, *state, *items])
         return [results[0], *results]
 
-    def completed(name: str, step_type: TensorType) -> str:
+    def padded(name: str, step_type: TensorType) -> str:
+        """A Loop that exits early stacks fewer steps, where a scan gives zeros for the rest."""
         missing = w.node("Sub", w.shape([op.length]), w.node("Shape", name, end=1))
         widths = w.node("Concat", w.constant([0]), missing, axis=0)
         name = w.node("Pad", name, widths, "", w.constant([0]))
@@ -99,26 +93,25 @@ def _as_loop(w: Writer, op: ops.Scan, constants: Items, carries: Items, sequence
 
     results = op.body.output_types
     body = w.subgraph([_COUNT, _FLAG, *results[: op.carries]], [_FLAG, *results], step)
-    names = w.several(
-        "Loop", [w.scalar(op.length), carries[0].name, *_names(carries)], len(results), body=body
-    )
-    return names[: op.carries] + [
-        completed(*pair) for pair in zip(names[op.carries :], results[op.carries :])
-    ]
+    inputs = [w.scalar(op.length), carries[0].name, *_names(carries)]
+    names = w.multi_node("Loop", inputs, len(results), body=body)
+    return [*names[: op.carries], *map(padded, names[op.carries :], results[op.carries :])]
 
 
-def _branch(
-    w: Writer,
-    condition: Item,
-    types: Types,
-    then: Callable[[], Sequence[str]],
-    otherwise: Callable[[], Sequence[str]],
-) -> list[str]:
+def _branch(w: Writer, condition: Item, types: Types, then: _Body, otherwise: _Body) -> list[str]:
     if not types:
         return []
     first, second = (w.subgraph([], types, body) for body in (then, otherwise))
-    return w.several("If", [condition.name], len(types), then_branch=first, else_branch=second)
+    return w.multi_node("If", [condition.name], len(types), then_branch=first, else_branch=second)
 
 
 def _names(items: Items) -> list[str]:
     return [item.name for item in items]
+
+
+def _written(w: Writer, graph: Graph, arguments: Items) -> list[str]:
+    return _names(w.write(graph, arguments))
+
+
+def _step_type(sequence: Item) -> TensorType:
+    return sequence.type.with_shape(sequence.type.shape[1:])

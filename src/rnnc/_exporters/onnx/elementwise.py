@@ -7,7 +7,7 @@ from onnx import TensorProto
 from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._exporters.onnx import composed
-from rnnc._exporters.onnx.writer import Item, Writer, rule
+from rnnc._exporters.onnx.writer import Item, Items, Types, Writer, rule
 from rnnc._ir.types import BOOL, DOUBLE, FLOAT, INT, TensorType
 from rnnc._trace import Tensor
 from rnnc._trace.tensor import apply
@@ -20,7 +20,7 @@ _SAME = {
 
 
 @rule(ops.Elementwise)
-def _elementwise(w: Writer, op: ops.Elementwise, types: Sequence[TensorType], xs: Sequence[Item]) -> str:
+def _elementwise(w: Writer, op: ops.Elementwise, types: Types, xs: Items) -> str:
     cores, shape = [x.unstretched for x in xs], types[0].shape
     spans = all(any(x.type.shape[axis] == size for x in cores) for axis, size in enumerate(shape))
     if not _may_be_narrowed(op, cores):
@@ -32,13 +32,13 @@ def _elementwise(w: Writer, op: ops.Elementwise, types: Sequence[TensorType], xs
 
 
 def _may_be_narrowed(op: ops.Elementwise, xs: Sequence[Item]) -> bool:
-    """ONNX Runtime's optimiser reads a float64 constant of one element as float32, so it must get more.
+    """Whether ONNX Runtime's optimiser would read a float64 scalar constant here as float32.
 
-    It then drops a term that has become 0 or a factor that has become 1, or fuses the factor into a product.
+    It would then drop a term that has become 0 or a factor that has become 1, or fuse the factor into a
+    product. A constant of two or more elements is left alone.
     """
-    numbers = [
-        x.known.item() for x in xs if x.known is not None and x.known.size == 1 and x.type.dtype == DOUBLE
-    ]
+    doubles = (x.known for x in xs if x.type.dtype == DOUBLE)
+    numbers = [x.item() for x in doubles if x is not None and x.size == 1]
     if op.function in ("add", "sub"):
         return any(0 < abs(number) < 2.0**-126 for number in numbers)
     return op.function in ("mul", "div") and bool(numbers)

@@ -1,4 +1,4 @@
-"""Composites that ONNX has a node for. Any other leaves as its body."""
+"""Composites that ONNX has a node for. Any other is written as its body."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -11,9 +11,8 @@ from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._exporters.onnx import cells
 from rnnc._exporters.onnx.control import unless_empty, zeros
-from rnnc._exporters.onnx.folds import with_nans
-from rnnc._exporters.onnx.primitives import Items, Types
-from rnnc._exporters.onnx.writer import Dialect, Item, Writer, rule
+from rnnc._exporters.onnx.reductions import with_nans
+from rnnc._exporters.onnx.writer import Dialect, Item, Items, Types, Writer, rule
 from rnnc._exporters.preparation import LONGEST_PLAIN_SUM
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
@@ -21,7 +20,7 @@ from rnnc._library.convolution import Padding
 from rnnc._trace import Tensor
 
 _MOST_SPATIAL_AXES = 3
-_MOST_OVERLAP = 4  # long windows are copied out to be summed exactly, if that takes no more times the memory
+_MOST_OVERLAP = 4  # a long window is summed in float64, if copying all windows takes at most 4x the memory
 
 
 class Layer(NamedTuple):
@@ -59,9 +58,8 @@ def _cumsum(w: Writer, op: ops.Composite, types: Types, xs: Mapping[str, Item]) 
     options, dtype = dict(op.attributes), types[0].dtype
     x = w.compute(lambda x: t.cast(x, t.DOUBLE) if dtype.is_float else x, xs["x"])
     flags = {name: int(options[name]) for name in ("exclusive", "reverse")}
-    return w.compute(
-        lambda y: t.cast(y, dtype), Item(w.node("CumSum", x.name, w.constant(0), **flags), x.type)
-    ).name
+    sums = Item(w.node("CumSum", x.name, w.constant(0), **flags), x.type)
+    return w.compute(lambda y: t.cast(y, dtype), sums).name
 
 
 def _layer_norm_fits(dialect: Dialect, op: ops.Composite, xs: Mapping[str, Tensor]) -> bool:
@@ -89,7 +87,7 @@ def _layer_norm(w: Writer, op: ops.Composite, types: Types, xs: Mapping[str, Ite
 
 
 def _dense(w: Writer, x: Item) -> str:
-    """A stretched constant as a constant, which is how runtimes want a layer's weights."""
+    """A broadcast constant written out in full, since runtimes want a layer's weights to be constants."""
     if x.known is None or not x.type.is_static:
         return x.name
     return w.constant(np.broadcast_to(x.known, [dims.evaluate(n, {}) for n in x.type.shape]), x.known.dtype)

@@ -9,10 +9,10 @@ from onnx import ModelProto, helper, numpy_helper
 from rnnc import _trace as t
 from rnnc._archive.atomic import replacing
 from rnnc._errors import UnsupportedError
-from rnnc._exporters.onnx import control, elementwise, folds, layers, refusals  # noqa: F401  (they add rules)
+from rnnc._exporters.onnx import control, elementwise, layers, reductions, refusals  # noqa: F401  (rules)
 from rnnc._exporters.onnx.composed import with_exact_sigmoids
 from rnnc._exporters.onnx.writer import Dialect, Item, Writer, declared, names_read
-from rnnc._exporters.preparation import Bounds, description, interface, opened
+from rnnc._exporters.preparation import Bounds, description, inlined, interface
 from rnnc._ir.graph import Graph
 from rnnc._ir.program import Port, Program
 from rnnc._passes.hoisting import hoist
@@ -43,9 +43,8 @@ def to_model(
     program: Program, dialect: Dialect, adapt: Callable[[Graph, Bounds], Graph] | None = None
 ) -> ModelProto:
     """`adapt` is a last pass, for a reader that takes only a part of ONNX."""
-    graph, rules = refusals.with_rules(
-        opened(program.graph, partial(layers.has_node, dialect)), program.guards
-    )
+    graph = inlined(program.graph, partial(layers.has_node, dialect))
+    graph, rules = refusals.with_rules(graph, program.guards)
     bounds = Bounds(program)
     graph = hoist(with_exact_sigmoids(graph if adapt is None else adapt(graph, bounds)))
     ports = [*program.outputs, *([Port(dialect.verdict, "bool")] if dialect.verdict else [])]
@@ -64,10 +63,10 @@ def to_model(
         results.append(w.compute(lambda: t.as_tensor(True)))
     if verdicts:
         accepted = refusals.accepted(w, verdicts)
-        results = [refusals.spoiled(w, y, port.dtype, unless=accepted) for y, port in zip(results, ports)]
+        results = [refusals.poisoned(w, y, port.dtype, unless=accepted) for y, port in zip(results, ports)]
     for port, y in zip(ports, results):
         name = y.name if port.dtype == y.type.dtype.value else w.cast(y.name, port.dtype)
-        w.nodes("Identity", [name], [port.name])
+        w.add_node("Identity", [name], [port.name])
 
     written = w.close(
         "model",
@@ -82,11 +81,7 @@ def to_model(
             'export the model in parts with outputs=, or use to="c"'
         )
     written.initializer.extend(numpy_helper.from_array(array, name) for name, array in constants.items())
-    model = helper.make_model(
-        written,
-        ir_version=_IR_VERSION,
-        opset_imports=[helper.make_opsetid("", OPSET)],
-        producer_name="rnnc",
-    )
+    opsets = [helper.make_opsetid("", OPSET)]
+    model = helper.make_model(written, ir_version=_IR_VERSION, opset_imports=opsets, producer_name="rnnc")
     helper.set_model_props(model, description(program))
     return model

@@ -1,17 +1,12 @@
-"""The primitives that hold no graph, other than elementwise functions and folds."""
+"""The primitives that move, multiply, index and check."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
 
 from rnnc import _ops as ops
 from rnnc import _trace as t
-from rnnc._exporters.onnx.writer import Item, Writer, rule
+from rnnc._exporters.onnx.writer import Item, Items, Types, Writer, rule
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
-from rnnc._ir.types import TensorType
-
-Types: TypeAlias = Sequence[TensorType]
-Items: TypeAlias = Sequence[Item]
 
 _BEFORE_THE_START = -(2**63) + 1
 
@@ -42,9 +37,8 @@ def _reshape(w: Writer, op: ops.Reshape, types: Types, xs: Items) -> str:
 
 
 def reshaped(w: Writer, name: str, shape: Sequence[Dim]) -> str:
-    if all(w.bounds.at_least(dims.substitute(size, w.aliases), 1) for size in shape):
-        return w.node("Reshape", name, w.shape(shape))
-    return w.node("Reshape", name, w.shape(shape), allowzero=1)
+    may_be_empty = not all(w.bounds.at_least(dims.substitute(size, w.aliases), 1) for size in shape)
+    return w.node("Reshape", name, w.shape(shape), allowzero=1 if may_be_empty else None)
 
 
 @rule(ops.Transpose)
@@ -61,18 +55,16 @@ def _slice(w: Writer, op: ops.Slice, types: Types, xs: Items) -> str:
         ends = w.shape([start]), w.shape([start + op.count * step])
         name = w.node("Slice", name, *ends, axes, w.constant([step]))
     if op.step < 0:
-        name = w.node(
-            "Slice", name, w.constant([-1]), w.constant([_BEFORE_THE_START]), axes, w.constant([-1])
-        )
+        last = w.constant([-1])
+        name = w.node("Slice", name, last, w.constant([_BEFORE_THE_START]), axes, last)
     return name
 
 
 @rule(ops.Window)
 def _window(w: Writer, op: ops.Window, types: Types, xs: Items) -> str:
     count, rank = types[0].shape[op.axis], types[0].rank
-    positions = w.compute(
-        lambda: t.expand_dims(t.arange(count) * op.stride, 1) + t.arange(op.size) * op.dilation
-    )
+    starts = w.compute(lambda: t.expand_dims(t.arange(count) * op.stride, 1))
+    positions = w.compute(lambda x: x + t.arange(op.size) * op.dilation, starts)
     windows = w.node("Gather", xs[0].name, positions.name, axis=op.axis)
     if op.axis + 2 == rank:
         return windows
@@ -86,9 +78,8 @@ def _concat(w: Writer, op: ops.Concat, types: Types, xs: Items) -> str:
 
 @rule(ops.Pad)
 def _pad(w: Writer, op: ops.Pad, types: Types, xs: Items) -> str:
-    return w.node(
-        "Pad", xs[0].name, w.shape(op.before + op.after), w.constant(op.value, types[0].dtype.numpy)
-    )
+    widths, value = w.shape(op.before + op.after), w.constant(op.value, types[0].dtype.numpy)
+    return w.node("Pad", xs[0].name, widths, value)
 
 
 @rule(ops.Contract)
@@ -110,7 +101,7 @@ def _take(w: Writer, op: ops.Take, types: Types, xs: Items) -> str:
 
 
 def clamped(w: Writer, positions: Item, size: Dim) -> str:
-    """Positions in range. Those that a check covers stay as they are, since a bad one fails the call."""
+    """The positions, clamped to the axis, unless a check already fails the call on a bad one."""
     if is_checked(w, positions, 0, size - 1):
         return positions.name
     if positions.op == ops.Elementwise("select") and is_checked(w, positions.operands[2], -size, size - 1):
@@ -128,7 +119,7 @@ def is_checked(w: Writer, x: Item, low: Dim, high: Dim) -> bool:
 
 @rule(ops.Check)
 def _check(w: Writer, op: ops.Check, types: Types, xs: Items) -> list[str]:
-    """`refusals` enforces it. TensorRT reports no bad position or length, so there all are still clamped."""
+    """Notes the range, which `refusals` enforces. TensorRT runs on after a failure, so it needs clamps."""
     if not w.dialect.tensorrt:
         w.checks.append((xs[0], op))
     return []
@@ -138,8 +129,8 @@ def _check(w: Writer, op: ops.Check, types: Types, xs: Items) -> list[str]:
 def _measure(w: Writer, op: ops.Measure, types: Types, xs: Items) -> list[str]:
     least, count = int(dims.lower_bound(op.size)), xs[0]
     if w.dialect.tensorrt:
-        # TensorRT wants the values of an input in advance if it can follow them to a shape. TopK stops it.
-        same, _ = w.several("TopK", [reshaped(w, count.name, [1]), w.constant([1])], 2)
+        # If TensorRT can follow an input's values to a shape, it wants them in advance. A TopK hides them.
+        same, _ = w.multi_node("TopK", [reshaped(w, count.name, [1]), w.constant([1])], 2)
         count = Item(same, count.type.with_shape((1,)))
     w.define(op.size, w.compute(lambda x: t.reshape(t.clip(x, least, op.limit), [1]), count).name)
     return []

@@ -1,7 +1,7 @@
 """Refusing the calls that an engine refuses, in a format that has no assertion.
 
 Each rule becomes a boolean. Where one is false, a `Gather` that is named after the rule reads out of bounds,
-which ONNX Runtime reports on a CPU. Other runtimes run on, so every output is then spoiled as well.
+which ONNX Runtime reports on a CPU. Other runtimes run on, so every output is then poisoned as well.
 """
 
 from collections.abc import Iterator, Sequence
@@ -109,8 +109,8 @@ def accepted(w: Writer, rules: Sequence[tuple[str, Item]]) -> Item:
     return Item(reduce(lambda a, b: w.node("And", a, b), names), TensorType(BOOL, ()))
 
 
-def spoiled(w: Writer, y: Item, dtype: str, unless: Item) -> Item:
-    """NaN, false, or the integer of the port's type that is farthest from 0."""
+def poisoned(w: Writer, y: Item, dtype: str, unless: Item) -> Item:
+    """`y`; or in a refused call NaN, false, or the integer of the port's type that is farthest from 0."""
     if y.type.dtype == BOOL:
         return w.compute(and_, y, unless)
     if y.type.dtype == INT:

@@ -30,7 +30,7 @@ _LARGEST_HALF = float(np.finfo(np.float16).max)
 
 @dataclass(frozen=True)
 class Dialect:
-    """Who reads the model."""
+    """How to write for the runtime that will read the model."""
 
     tensorrt: bool = False  # avoid what TensorRT rejects, or may read in another way
     half: bool = False  # products, convolutions and standard cells work in float16
@@ -39,7 +39,7 @@ class Dialect:
 
 @dataclass(frozen=True, eq=False)
 class Item:
-    """A tensor of the ONNX graph, and the op that made it. Unlike a `Value`, it sees out of a body."""
+    """A tensor of the ONNX graph, and the op that made it. Unlike a `Value`, it is visible inside bodies."""
 
     name: str
     type: TensorType
@@ -60,8 +60,10 @@ class Item:
         return self.known is not None and bool((self.known == value).all())
 
 
+Types: TypeAlias = Sequence[TensorType]
+Items: TypeAlias = Sequence[Item]
 # Given the writer, the op, the types of its results and its operands: the name or names of the results.
-Rule: TypeAlias = Callable[["Writer", Any, Sequence[TensorType], Sequence[Item]], str | Sequence[str]]
+Rule: TypeAlias = Callable[["Writer", Any, Types, Items], str | Sequence[str]]
 RULES: dict[type[Op], Rule] = {}
 
 
@@ -76,7 +78,7 @@ class Writer:
         self.dialect, self.bounds = dialect, bounds
         self.constants: dict[str, Array] = {}
         self.checks: list[tuple[Item, ops.Check]] = []  # those that hold wherever the next node runs
-        self.aliases: dict[str, Dim] = {}
+        self.aliases: dict[str, Dim] = {}  # a prologue's chunk is the whole length of its scan here
         self.source = ""
         self.wide_layers: set[str] = set()  # those whose products stay in float32
         self._reserved = set(reserved)
@@ -98,16 +100,16 @@ class Writer:
         yield
         self.source = outer
 
-    def nodes(self, kind: str, inputs: Sequence[str], outputs: Sequence[str], **attributes: Any) -> None:
+    def add_node(self, kind: str, inputs: Sequence[str], outputs: Sequence[str], **attributes: Any) -> None:
         name = self.fresh(f"{self.source}/{kind}" if self.source else kind)
         self._scopes[-1].append(helper.make_node(kind, inputs, outputs, name, **attributes))
 
     def node(self, kind: str, *inputs: str, **attributes: Any) -> str:
-        return self.several(kind, inputs, 1, **attributes)[0]
+        return self.multi_node(kind, inputs, 1, **attributes)[0]
 
-    def several(self, kind: str, inputs: Sequence[str], results: int, **attributes: Any) -> list[str]:
+    def multi_node(self, kind: str, inputs: Sequence[str], results: int, **attributes: Any) -> list[str]:
         outputs = [self.fresh(kind.lower()) for _ in range(results)]
-        self.nodes(kind, inputs, outputs, **attributes)
+        self.add_node(kind, inputs, outputs, **attributes)
         return outputs
 
     def cast(self, name: str, dtype: DTypeLike) -> str:
@@ -124,8 +126,8 @@ class Writer:
         """A node on floats that works in float16, if the dialect asks for that and its weights fit."""
         weights = (self.constants[name] for name in inputs if name in self.constants)
         if not self.dialect.half or self.source in self.wide_layers or not all(map(_fits_half, weights)):
-            return self.several(kind, inputs, results, **attributes)
-        outputs = self.several(kind, [name and self._half(name) for name in inputs], results, **attributes)
+            return self.multi_node(kind, inputs, results, **attributes)
+        outputs = self.multi_node(kind, [name and self._half(name) for name in inputs], results, **attributes)
         return [self.cast(name, np.float32) for name in outputs]
 
     def _half(self, name: str) -> str:
@@ -185,12 +187,11 @@ class Writer:
 
     def _floor_quotient(self, left: str, right: str, is_positive: bool) -> str:
         """Div rounds towards zero, so whatever may be negative is first made a multiple of the divisor."""
-        return self.node(
-            "Div", left if is_positive else self.node("Sub", left, self.node("Mod", left, right)), right
-        )
+        multiple = left if is_positive else self.node("Sub", left, self.node("Mod", left, right))
+        return self.node("Div", multiple, right)
 
     def write(self, graph: Graph, arguments: Sequence[Item]) -> list[Item]:
-        """Adds the nodes of a graph where the writer stands."""
+        """Adds the nodes of `graph` to the ONNX graph that is open."""
         items = dict(zip(graph.inputs, arguments, strict=True))
         for node in graph.nodes:
             operands = tuple(items[value] for value in node.inputs)
@@ -201,7 +202,7 @@ class Writer:
         return [items[value] for value in graph.outputs]
 
     def compute(self, function: Callable[..., Tensor], *operands: Item) -> Item:
-        """Writes a function in the tensor API. What it does to constants is done now."""
+        """Writes a function of the tensor API. Whatever it does to constants is folded."""
         with Builder(Sizes(trusting=True)).active() as builder:
             inputs = [builder.input(x.type) for x in operands]
             tensors = [
@@ -211,25 +212,18 @@ class Writer:
             graph = builder.finish(inputs, [builder.adopt(function(*tensors).value)])
         return self.write(graph, operands)[0]
 
-    def subgraph(
-        self, inputs: Sequence[TensorType], outputs: Sequence[TensorType], body: Callable[..., Sequence[str]]
-    ) -> GraphProto:
+    def subgraph(self, inputs: Types, outputs: Types, body: Callable[..., Sequence[str]]) -> GraphProto:
         """`body` takes an item for each input, and may use whatever the graphs around it hold."""
         arguments = [Item(self.fresh("argument"), type) for type in inputs]
         checks = len(self.checks)
         self._scopes.append([])
         results = [self.node("Identity", name) for name in body(*arguments)]
         del self.checks[checks:]
-        return self.close(
-            self.fresh("body"),
-            [declared(x.name, x.type) for x in arguments],
-            [declared(name, type) for name, type in zip(results, outputs, strict=True)],
-        )
+        given = [declared(name, type) for name, type in zip(results, outputs, strict=True)]
+        return self.close(self.fresh("body"), [declared(x.name, x.type) for x in arguments], given)
 
-    def close(
-        self, name: str, inputs: Sequence[ValueInfoProto], outputs: Sequence[ValueInfoProto]
-    ) -> GraphProto:
-        """The innermost open graph."""
+    def close(self, name: str, inputs: list[ValueInfoProto], outputs: list[ValueInfoProto]) -> GraphProto:
+        """Ends the innermost open graph, and gives it without its dead nodes."""
         live, kept = {output.name for output in outputs}, []
         for node in reversed(self._scopes.pop()):
             if not live.isdisjoint(node.output):

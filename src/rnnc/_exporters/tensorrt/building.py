@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tempfile
 from functools import partial
-from numbers import Integral
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,11 +15,12 @@ from rnnc._archive.atomic import replacing
 from rnnc._errors import InputError, UnsupportedError
 from rnnc._exporters.onnx import Dialect, to_model
 from rnnc._exporters.onnx.refusals import count_rules
-from rnnc._exporters.preparation import interface, unused
+from rnnc._exporters.preparation import claim_name, interface
 from rnnc._exporters.tensorrt import rewrites, worker
 from rnnc._exporters.tensorrt.library import library
 from rnnc._exporters.tensorrt.narrowing import refuse_doubles, with_pairs
 from rnnc._exporters.tensorrt.profile import Ranges, Shapes, profile
+from rnnc._importers.options import is_count
 from rnnc._ir.binding import bind_sizes
 from rnnc._ir.program import Program
 from rnnc._streaming import AxisChoice
@@ -52,7 +52,7 @@ def export_tensorrt(
     refuse_doubles(program)
     program = interface(program, stream, time_axis, batch_axis)
     feeds_back = dict(program.state).values()
-    # No value of a boolean stands out, so the engine needs another way to show that it refuses a call.
+    # A refused call gives NaN or an extreme integer. A boolean has no such value, so it needs a verdict.
     reports = any(port.dtype == "bool" and port.name not in feeds_back for port in program.outputs)
     with replacing(path) as file:  # a bad path shows before the build, which may take minutes
         built = build(
@@ -76,32 +76,30 @@ def build(
     """With `reports`, an engine that can refuse a call gets an output that says whether it accepts."""
     if precision not in (None, "float32", "float16"):
         raise InputError(f'precision={precision!r} is not available in TensorRT; use "float32" or "float16"')
-    is_count = isinstance(workspace, Integral) and not isinstance(workspace, bool) and 0 < workspace < 2**63
-    if workspace is not None and not is_count:
+    if workspace is not None and not (is_count(workspace) and workspace < 2**63):
         raise InputError(f"workspace= takes a number of bytes, as in 2**30, not {workspace!r}")
     program = with_pairs(program)
     ranges = profile(program, shapes)
     trt = library(package)
     names = {port.name for port in program.inputs + program.outputs}
-    verdict = unused("accepted", names) if reports and count_rules(program) else None
+    verdict = claim_name("accepted", names) if reports and count_rules(program) else None
     dialect = Dialect(tensorrt=True, half=(precision or program.precision) == "float16", verdict=verdict)
     greatest = bind_sizes(program, [corners[-1] for corners in ranges.values()])
     adapt = partial(rewrites.adapt, greatest=greatest)
     model = to_model(rewrites.with_wide_ports(program), dialect, adapt)
 
-    limit = None if workspace is None else int(workspace)
-    return Built(_build_apart(model, trt.name, ranges, limit), model, ranges, trt.name, verdict)
+    plan = _build_in_subprocess(model, trt.name, ranges, None if workspace is None else int(workspace))
+    return Built(plan, model, ranges, trt.name, verdict)
 
 
-def _build_apart(model: ModelProto, package: str, ranges: Ranges, workspace: int | None) -> bytes:
+def _build_in_subprocess(model: ModelProto, package: str, ranges: Ranges, workspace: int | None) -> bytes:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "model").write_bytes(model.SerializeToString())
         (folder / "options").write_text(json.dumps([package, ranges, workspace]))
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        done = subprocess.run(
-            [sys.executable, "-P", worker.__file__, name], env=environment, capture_output=True
-        )
+        command = [sys.executable, "-P", worker.__file__, name]
+        done = subprocess.run(command, env=environment, capture_output=True)
         log = " ".join(done.stderr.decode(errors="replace").split())
         if (folder / "refusal").exists():
             stage, details = json.loads((folder / "refusal").read_text())

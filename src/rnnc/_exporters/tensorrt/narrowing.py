@@ -1,8 +1,8 @@
-"""TensorRT has no float64. A model's tensors of doubles are refused. Python's floats, and the doubles that
-rnnc adds, are emulated.
+"""Float64 for TensorRT, which lacks it. A model's own float64 tensors are refused.
 
-An emulated double is a *pair*: a last axis of its nearest float32, and what that leaves over. Arithmetic,
-logarithms and casts keep both parts. Any other op works on the first alone.
+Python's floats, and the doubles that rnnc adds for accuracy, are emulated in double-float arithmetic. Each
+is a *pair* along a new last axis: the nearest float32, and the remainder. Arithmetic, logarithms and casts
+keep both parts. Any other op works on the first alone.
 """
 
 import math
@@ -14,10 +14,10 @@ import numpy as np
 from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._errors import UnsupportedError
-from rnnc._exporters.preparation import traced
+from rnnc._exporters.preparation import traced, with_port_types
 from rnnc._ir import dims
 from rnnc._ir.graph import Graph, Node
-from rnnc._ir.program import Port, Program
+from rnnc._ir.program import Program
 from rnnc._ir.types import DOUBLE, FLOAT, Array, TensorType
 from rnnc._passes.rewriting import Rewriter
 from rnnc._trace import Tensor
@@ -54,10 +54,7 @@ def _refusal(subject: str) -> UnsupportedError:
 
 
 def with_pairs(program: Program) -> Program:
-    """Ports change too, since a stream keeps its running totals in float64."""
-
-    def narrowed(ports: Sequence[Port]) -> tuple[Port, ...]:
-        return tuple(replace(port, dtype="float32") if port.dtype == "float64" else port for port in ports)
+    """Emulates every double. Ports change too, since a stream keeps its running totals in float64."""
 
     def emulated(*inputs: Tensor) -> list[Tensor]:
         outputs = Rewriter(_emulate).replay(program.graph, inputs)
@@ -66,8 +63,7 @@ def with_pairs(program: Program) -> Program:
         return [y[..., 0] if rounds else y for y, rounds in zip(outputs, is_result)]
 
     types = [TensorType(FLOAT, (*x.shape, 2)) if x.dtype == DOUBLE else x for x in program.graph.input_types]
-    graph = traced(emulated, types)
-    return replace(program, graph=graph, inputs=narrowed(program.inputs), outputs=narrowed(program.outputs))
+    return with_port_types(replace(program, graph=traced(emulated, types)), {"float64": "float32"})
 
 
 def _emulate(rewriter: Rewriter, node: Node, operands: list[Tensor]) -> Sequence[Tensor] | Tensor | None:
@@ -103,7 +99,7 @@ def _exact(x: Tensor) -> Tensor:
 
 
 def _pair(large: Tensor, small: Tensor) -> Tensor:
-    """The sum of a result and a correction, which means nothing once either has overflowed."""
+    """Renormalises a result and its correction into a pair. After an overflow the correction is dropped."""
     small = t.where(abs(small) < math.inf, small, 0)
     high = large + small
     return t.stack([high, t.where(abs(high) < math.inf, small - (high - large), 0)], -1)
@@ -117,7 +113,7 @@ def _add(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _multiply(a: Tensor, b: Tensor) -> Tensor:
-    """Dekker's product gives that error from each factor's leading bits and the rest."""
+    """Dekker's product gives the rounding error, from each factor's leading bits and the rest."""
     x, y = a[..., 0], b[..., 0]
     lead_x, lead_y = t.rounded_to(x, "bfloat16"), t.rounded_to(y, "bfloat16")
     rest_x, rest_y = x - lead_x, y - lead_y

@@ -26,9 +26,7 @@ def profile(program: Program, shapes: Shapes | None) -> Ranges:
     given: dict[str, Sequence[int]] = {}
     for name, sizes in _given(program, symbols, {} if shapes is None else shapes):
         if list(sizes) != sorted(sizes):
-            raise InputError(
-                f"shapes= gives {name!r} the sizes {list(sizes)}; order them least, usual, greatest"
-            )
+            raise InputError(f"shapes= gives {name!r} {list(sizes)}; order them least, usual, greatest")
         if list(given.setdefault(name, sizes)) != list(sizes):
             raise InputError(f"shapes= gives {name!r} both {list(given[name])} and {list(sizes)}; keep one")
     bounds = Bounds(program)
@@ -51,18 +49,14 @@ def _given(program: Program, symbols: frozenset[Symbol], shapes: Any) -> Iterato
     names = sorted(x.name for x in symbols)
     for name, three in shapes.items():
         if name not in types and name not in names:
-            raise InputError(
-                f"shapes= names {name!r}, but the sizes are {names} and the inputs {list(types)}"
-            )
+            raise InputError(f"shapes= names {name!r}, but the sizes are {names} and the inputs {[*types]}")
         is_three = isinstance(three, tuple | list) and len(three) == 3
         if name in names and _are_sizes(three, 3):
             yield name, three
         elif name in types and is_three and all(_are_sizes(shape, types[name].rank) for shape in three):
-            axes = list(zip(types[name].shape, zip(*three)))
+            axes = list(zip(shape := list(types[name].shape), zip(*three)))
             if any(isinstance(size, int) and set(sizes) != {size} for size, sizes in axes):
-                raise InputError(
-                    f"shapes= gives {three!r} for {name!r}, which has shape {list(types[name].shape)}"
-                )
+                raise InputError(f"shapes= gives {three!r} for {name!r}, which has shape {shape}")
             yield from ((str(size), sizes) for size, sizes in axes if dims.as_symbol(size))
         else:
             wanted = "sizes" if name in names else f"shapes like {list(types[name].shape)}"
@@ -77,21 +71,19 @@ def _are_sizes(value: Any, count: int) -> bool:
 
 
 def _default(program: Program, bounds: Bounds, symbol: Symbol) -> list[int]:
-    """Sizes that the guards allow, as near as may be to those of a batch, or of a sequence."""
+    """The three sizes for a symbol that the user left out: the usual ones, as far as the guards allow."""
     least = bounds.least(symbol)
     if (most := _limit_of_state(program, symbol)) is not None:
         return [least, most, most]
     steps = dims.symbols(*(node.op.length for node in program.graph.walk() if isinstance(node.op, Scan)))
     is_batch = symbol.name.lower().startswith("batch") or (symbol not in steps and _is_rows(program, symbol))
     wanted = (max(size, least * size // _OTHER[0]) for size in (_BATCH if is_batch else _OTHER))
-    allowed = (
-        next((n for n in range(size, least, -1) if bounds.allows(symbol, n)), least) for size in wanted
-    )
-    return [least, *allowed]
+    downwards = (range(size, least, -1) for size in wanted)
+    return [least, *(next((n for n in sizes if bounds.allows(symbol, n)), least) for sizes in downwards)]
 
 
 def _limit_of_state(program: Program, symbol: Symbol) -> int | None:
-    """A size that only state has, such as a stream's phase, is not the caller's to keep small."""
+    """The largest value of a size that only state has, such as a stream's phase. All of it is needed."""
     inputs = zip(program.inputs, program.graph.input_types)
     if any(symbol in dims.symbols(*x.shape) for port, x in inputs if port.name not in dict(program.state)):
         return None
@@ -101,9 +93,5 @@ def _limit_of_state(program: Program, symbol: Symbol) -> int | None:
 
 def _is_rows(program: Program, symbol: Symbol) -> bool:
     """Whether the recurrences keep a state for each position along this size."""
-    for node in program.graph.walk():
-        if isinstance(node.op, Scan):
-            carries = node.op.groups(node.input_types)[1]
-            if any(symbol in dims.symbols(*x.shape[:1]) for x in carries):
-                return True
-    return False
+    scans = ((x.op, x.input_types) for x in program.graph.walk() if isinstance(x.op, Scan))
+    return any(symbol in dims.symbols(*x.shape[:1]) for op, types in scans for x in op.groups(types)[1])

@@ -1,22 +1,25 @@
-"""Other forms for what TensorRT rejects."""
+"""Rewrites of what TensorRT rejects, computes inexactly or crashes on."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
 from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._errors import UnsupportedError
-from rnnc._exporters.preparation import LONGEST_PLAIN_SUM, Bounds
+from rnnc._exporters.preparation import LONGEST_PLAIN_SUM, Bounds, with_port_types
 from rnnc._ir import dims
 from rnnc._ir.graph import Graph, Node
-from rnnc._ir.program import Port, Program
+from rnnc._ir.program import Program
 from rnnc._passes.rewriting import Rewriter, rewrite
 from rnnc._trace import Tensor
 from rnnc._trace.builder import current
 from rnnc._trace.tensor import apply
+
+_Sizes: TypeAlias = Mapping[str, int]
+_Results: TypeAlias = Sequence[Tensor] | Tensor | None  # of a rule; None keeps the node
 
 _MOST_STEPS = 1 << 16  # of a loop that stops by itself, since here it must run to its limit
 _PLACE_VALUES = 1 << np.arange(63, dtype=np.int64)
@@ -27,26 +30,20 @@ _PORT_TYPES |= {"uint32": "int64", "uint64": "int64"}
 
 def with_wide_ports(program: Program) -> Program:
     """TensorRT's integers have 32 or 64 bits."""
-
-    def widened(ports: Sequence[Port]) -> tuple[Port, ...]:
-        return tuple(replace(port, dtype=_PORT_TYPES.get(port.dtype, port.dtype)) for port in ports)
-
-    return replace(program, inputs=widened(program.inputs), outputs=widened(program.outputs))
+    return with_port_types(program, _PORT_TYPES)
 
 
 def adapt(graph: Graph, bounds: Bounds, greatest: Mapping[str, int] | None = None) -> Graph:
-    """`greatest` gives the most that the profile allows of each size."""
+    """Applies them all. `greatest` gives the most that the profile allows of each size."""
     sizes = greatest or {}
     ones = {name: size for name, size in sizes.items() if size == 1}
     first = (_exact_fmod, partial(_sum_in_blocks, sizes))
-    for rule in (*first, partial(_avoid_empty, bounds), partial(_avoid_one_row, ones), _adapt):
+    for rule in (*first, partial(_avoid_empty, bounds), partial(_avoid_one_row, ones), _replace_unsupported):
         graph = rewrite(graph, rule)
     return graph
 
 
-def _sum_in_blocks(
-    greatest: Mapping[str, int], rewriter: Rewriter, node: Node, operands: list[Tensor]
-) -> Tensor | None:
+def _sum_in_blocks(greatest: _Sizes, rewriter: Rewriter, node: Node, operands: list[Tensor]) -> _Results:
     """TensorRT does not say in what order it adds, and a long sum taken term by term loses its digits."""
     if not (isinstance(node.op, ops.Reduce) and node.op.function == "add" and operands[0].dtype == t.FLOAT):
         return None
@@ -61,7 +58,7 @@ def _sum_in_blocks(
 
 
 def _exact_fmod(rewriter: Rewriter, node: Node, operands: list[Tensor]) -> Tensor | None:
-    """TensorRT rounds the quotient's product. This is a long division, in which every product is exact."""
+    """TensorRT's Mod rounds its quotient times the divisor. In this long division no product rounds."""
     if node.op != ops.Elementwise("fmod"):
         return None
     a, b = operands[0], abs(operands[1])
@@ -81,15 +78,11 @@ def _exact_fmod(rewriter: Rewriter, node: Node, operands: list[Tensor]) -> Tenso
     return t.where(a < 0, -rest, rest)
 
 
-def _avoid_one_row(
-    ones: Mapping[str, int], rewriter: Rewriter, node: Node, operands: list[Tensor]
-) -> Sequence[Tensor] | Tensor | None:
+def _avoid_one_row(ones: _Sizes, rewriter: Rewriter, node: Node, operands: list[Tensor]) -> _Results:
     """On a product of one row inside a loop, the builder may fail or never end. So it gets a second row."""
     match node.op:
-        case ops.Composite("lstm" | "gru" | "rnn", body=body) if (
-            dims.substitute(operands[0].shape[1], ones) == 1
-        ):
-            return rewriter.replay(body, operands)
+        case ops.Composite("lstm" | "gru" | "rnn") if dims.substitute(operands[0].shape[1], ones) == 1:
+            return rewriter.replay(node.op.body, operands)
         case ops.Contract(batch, depth) if current().parent is not None:
             a, b = operands
             rows = dims.product(a.shape[batch:-depth])
@@ -100,10 +93,8 @@ def _avoid_one_row(
     return None
 
 
-def _avoid_empty(
-    bounds: Bounds, rewriter: Rewriter, node: Node, operands: list[Tensor]
-) -> Sequence[Tensor] | None:
-    """What may have no steps would stand in a branch, and some such branches crash the builder."""
+def _avoid_empty(bounds: Bounds, rewriter: Rewriter, node: Node, operands: list[Tensor]) -> _Results:
+    """Gives every loop at least one step. An empty one needs a branch, on which the builder may crash."""
     op = node.op
     if isinstance(op, ops.Composite) and not all(bounds.at_least(n, 1) for n in node.outputs[0].type.shape):
         return rewriter.replay(op.body, operands)
@@ -123,7 +114,7 @@ def _avoid_empty(
     return finals + [t.narrow(y, 0, width[0], op.length) for y in stacks]
 
 
-def _adapt(rewriter: Rewriter, node: Node, operands: list[Tensor]) -> Sequence[Tensor] | Tensor | None:
+def _replace_unsupported(rewriter: Rewriter, node: Node, operands: list[Tensor]) -> _Results:
     is_inner = current().parent is not None
     match node.op:
         case ops.Elementwise("not") if operands[0].dtype == t.INT:
@@ -136,18 +127,17 @@ def _adapt(rewriter: Rewriter, node: Node, operands: list[Tensor]) -> Sequence[T
         case ops.Composite("lstm" | "gru" | "rnn", body=body) if is_inner:
             return rewriter.replay(body, operands) if not isinstance(operands[0].shape[0], int) else None
         case ops.Scan() as op:
-            return _scan(rewriter, node, op, operands, is_inner and not isinstance(op.length, int))
+            return _plain_scan(rewriter, node, op, operands)
     return None
 
 
-def _scan(
-    rewriter: Rewriter, node: Node, op: ops.Scan, operands: list[Tensor], carries_stacks: bool
-) -> list[Tensor]:
-    """A scan that runs every step and has a state.
+def _plain_scan(rewriter: Rewriter, node: Node, op: ops.Scan, operands: list[Tensor]) -> list[Tensor]:
+    """The scan as TensorRT needs it: with no early exit, and with at least one carry.
 
-    TensorRT cannot stack along a dynamic axis inside another loop. With `carries_stacks`, each stack is a
-    state instead, of which every step sets one row.
+    Inside another loop it cannot stack along a dynamic axis. There each stack becomes a carry, of which
+    every step sets one row.
     """
+    carries_stacks = current().parent is not None and not isinstance(op.length, int)
     if op.early_exit and isinstance(op.length, int) and op.length > _MOST_STEPS:
         raise UnsupportedError(
             f"the loop {node.source!r} has no limit on its steps, and in TensorRT a loop always runs to its "
@@ -170,10 +160,8 @@ def _scan(
         rows = (t.reshape(is_now, [op.length, *[1] * y.ndim]) for y in ys)
         return following + [t.where(*each) for each in zip(rows, ys, held)], []
 
-    counter = [t.arange(op.length)] if stack_types else []
-    finals, stacks = t.scan(
-        step, [*carries, *extra], [*sequences, *counter], length=op.length, reverse=op.reverse
-    )
+    scanned = [*sequences, t.arange(op.length)] if stack_types else sequences
+    finals, stacks = t.scan(step, [*carries, *extra], scanned, length=op.length, reverse=op.reverse)
     return finals if stack_types else finals[: op.carries] + stacks
 
 

@@ -6,6 +6,7 @@ from threading import Lock
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from rnnc._errors import UnsupportedError
 from rnnc._exporters.tensorrt.library import library
@@ -39,9 +40,7 @@ class Session:
             )
         self._allocator = _allocator(self._trt.api, device, self._stream)
 
-    def run(
-        self, inputs: Mapping[str, torch.Tensor], outputs: Mapping[str, torch.dtype]
-    ) -> list[torch.Tensor]:
+    def run(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, torch.dtype]) -> list[Tensor]:
         """`inputs` are contiguous, on the device, and of the engine's types."""
         context: Any = self._context
         with self._lock, torch.cuda.device(self._device):
@@ -65,9 +64,7 @@ class Session:
             started = context.execute_async_v3(self._stream.cuda_stream)
             caller.wait_stream(self._stream)
             self._require(started, "run the engine")
-            return [
-                held[name] if name in held else self._allocator.take(name, x) for name, x in outputs.items()
-            ]
+            return [held[y] if y in held else self._allocator.take(y, dtype) for y, dtype in outputs.items()]
 
     def _require(self, succeeded: bool, action: str) -> None:
         if not succeeded:
@@ -80,7 +77,7 @@ def _allocator(api: Any, device: torch.device, stream: torch.cuda.Stream) -> Any
 
         def __init__(self) -> None:
             api.IOutputAllocator.__init__(self)
-            self.buffers: dict[str, torch.Tensor] = {}
+            self.buffers: dict[str, Tensor] = {}
             self.shapes: dict[str, tuple[int, ...]] = {}
 
         def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
@@ -96,7 +93,7 @@ def _allocator(api: Any, device: torch.device, stream: torch.cuda.Stream) -> Any
         def notify_shape(self, name: str, shape: Any) -> None:
             self.shapes[name] = tuple(shape)
 
-        def take(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        def take(self, name: str, dtype: torch.dtype) -> Tensor:
             shape, buffer = self.shapes.pop(name), self.buffers.pop(name, None)
             if buffer is None or 0 in shape:
                 return torch.empty(shape, dtype=dtype, device=device)

@@ -1,7 +1,6 @@
 """Scans and branches, as loops and conditions in TIR."""
 
 from functools import partial
-from typing import Any
 
 from tvm import tirx
 
@@ -57,11 +56,7 @@ def _row(x: Item, position: Expr, index: Index) -> Expr:
 def _cond(k: Kernel, node: Node, op: ops.Cond, xs: Items) -> Items:
     results, condition = [k.allocate(value.type) for value in node.outputs], k.stored(xs[0]).at([])
     for branch, holds in ((op.then, condition), (op.otherwise, tirx.Not(condition))):
-        with k.block(partial(_only_if, holds)):
+        with k.block(partial(tirx.IfThenElse, holds, else_case=None)):
             for result, y in zip(results, k.write(branch, xs[1:])):
                 k.copy(result, y)
     return results
-
-
-def _only_if(condition: Expr, body: Any) -> Any:
-    return tirx.IfThenElse(condition, body, None)

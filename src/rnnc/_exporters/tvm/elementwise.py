@@ -6,21 +6,21 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 
 from rnnc import _ops as ops
-from rnnc._exporters.tvm.kernel import Expr, Item, Kernel, integer, literal, rule
+from rnnc._exporters.tvm.kernel import Expr, Formula, Item, Kernel, integer, literal, rule
 from rnnc._ir.graph import Node
 from rnnc._ir.types import BOOL, DOUBLE, FLOAT, INT, DType
 
 
 @rule(ops.Elementwise)
-def _elementwise(k: Kernel, node: Node, op: ops.Elementwise, xs: Sequence[Item]) -> Item:
+def _elementwise(k: Kernel, node: Node, op: ops.Elementwise, xs: Sequence[Item]) -> Formula:
     apply = function(op.function, xs[-1].type.dtype)
     if apply is _tanh:  # it repeats its operand many times
         xs = [k.stored(xs[0])]
-    return Item(node.outputs[0].type, lambda index: apply(*(x.at(index) for x in xs)))
+    return lambda index: apply(*(x.at(index) for x in xs))
 
 
 def _rounded_product(a: Expr, b: Expr) -> Expr:
-    """The choice keeps LLVM from fusing it with a later sum, which could make a variance negative."""
+    """The Select keeps LLVM from fusing the product with a sum, which could make a variance negative."""
     return tirx.Select(tirx.isnan(a * b), _like(a, math.nan), a * b)
 
 
@@ -89,10 +89,9 @@ _ANY_TYPE: dict[str, Callable[..., Expr]] = {
     "to_double": lambda x: tirx.Cast("float64", x),
 }
 _LIBM = ("tanh", "erf", "erfc", "atan", "expm1", "log1p", "pow", "fmod")
+_BUILT_IN = ("sqrt", "floor", "ceil", "exp", "log", "sigmoid", "sin", "cos")
 _ANY_FLOAT: dict[str, Callable[..., Expr]] = {
-    **{
-        name: getattr(tirx, name) for name in ("sqrt", "floor", "ceil", "exp", "log", "sigmoid", "sin", "cos")
-    },
+    **{name: getattr(tirx, name) for name in _BUILT_IN},
     "mul": _rounded_product,
     "div": tirx.Div,
     "max": _passing_nan(tirx.GT),

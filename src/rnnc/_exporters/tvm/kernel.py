@@ -15,11 +15,12 @@ from tvm import tirx
 from rnnc._ir import dims
 from rnnc._ir.dims import Atom, Dim, Shape, Symbol
 from rnnc._ir.graph import Graph, Node, Op
-from rnnc._ir.types import Array, TensorType
-from rnnc._ops import Elementwise
+from rnnc._ir.types import TensorType
+from rnnc._ops import Constant, Elementwise
 
 Expr: TypeAlias = Any  # TVM has no type annotations
 Index: TypeAlias = Sequence[Expr]
+Formula: TypeAlias = Callable[[Index], Expr]
 
 _DEEPEST_FORMULA = 4  # ops; TVM's passes treat a formula as a tree, and some ops repeat an operand
 
@@ -29,11 +30,12 @@ class Item:
     """A tensor as a formula for the element at an index. It has a `buffer` if it is just that memory."""
 
     type: TensorType
-    at: Callable[[Index], Expr]
+    at: Formula
     buffer: Any = None
 
 
-Rule: TypeAlias = Callable[["Kernel", Node, Any, Sequence[Item]], Item | Sequence[Item]]
+# A rule gives a formula for its one result, or else the results that it has stored.
+Rule: TypeAlias = Callable[["Kernel", Node, Any, Sequence[Item]], Formula | Sequence[Item]]
 RULES: dict[type[Op], Rule] = {}
 
 
@@ -71,7 +73,7 @@ class Kernel:
     def __init__(self, symbols: Sequence[str]) -> None:
         self.symbols = {name: tirx.Var(f"n{index}", "int64") for index, name in enumerate(symbols)}
         self.aliases: dict[str, Dim] = {}
-        self.constants: dict[Op, tuple[Array, Item]] = {}
+        self.constants: dict[Constant, Item] = {}
         self._allocations: list[Any] = []
         self._blocks: list[list[Any]] = [[]]
 
@@ -81,9 +83,7 @@ class Kernel:
     def parameter(self, type: TensorType, dtype: str | None = None) -> Item:
         """`dtype` is how the caller stores the elements, if not as the graph does."""
         buffer = tirx.decl_buffer([*map(self.size, type.shape)], dtype or type.dtype.value, layout=None)
-        return Item(
-            type, lambda index: converted(tirx.BufferLoad(buffer, list(index)), type.dtype.value), buffer
-        )
+        return Item(type, lambda at: converted(tirx.BufferLoad(buffer, list(at)), type.dtype.value), buffer)
 
     def allocate(self, type: TensorType) -> Item:
         """Memory is reserved once, outside every loop. TVM wants at least one element along each axis."""
@@ -94,9 +94,8 @@ class Kernel:
 
     def store(self, target: Item, index: Index, value: Expr) -> None:
         place = list(index) or [integer(0)] * len(target.buffer.shape)
-        self._blocks[-1].append(
-            tirx.BufferStore(target.buffer, converted(value, str(target.buffer.dtype)), place)
-        )
+        value = converted(value, str(target.buffer.dtype))
+        self._blocks[-1].append(tirx.BufferStore(target.buffer, value, place))
 
     def copy(self, target: Item, source: Item, leading: Index = ()) -> Item:
         with self.loops(source.type.shape) as index:
@@ -135,17 +134,18 @@ class Kernel:
         depths: dict[Node, int] = {}
         for node in graph.nodes:
             results = RULES[type(node.op)](self, node, node.op, [items[value] for value in node.inputs])
-            if isinstance(results, Item):
+            if callable(results):
+                y = Item(node.outputs[0].type, results)
                 depths[node] = 1 + max((depths.get(x.node, 0) for x in node.inputs if x.node), default=0)
                 if depths[node] > _DEEPEST_FORMULA or _would_repeat(graph, node):
-                    results, depths[node] = self.stored(results), 0
-                results = [results]
+                    y, depths[node] = self.stored(y), 0
+                results = [y]
             items.update(zip(node.outputs, results, strict=True))
         return [items[value] for value in graph.outputs]
 
     def finish(self, inputs: Sequence[Item], outputs: Sequence[Item]) -> Any:
-        constants = [item for _, item in self.constants.values()]
-        parameters = [*self.symbols.values(), *(x.buffer for x in (*inputs, *constants, *outputs))]
+        buffers = (x.buffer for x in (*inputs, *self.constants.values(), *outputs))
+        parameters = [*self.symbols.values(), *buffers]
         function = tirx.PrimFunc(parameters, _sequence(self._allocations + self._blocks[0]))
         return function.with_attr({"s_tir": True, "tirx.noalias": True})
 
@@ -155,9 +155,7 @@ def _would_repeat(graph: Graph, node: Node) -> bool:
     (value,) = node.outputs
     if not isinstance(node.op, Elementwise):
         return False
-    is_fused = all(
-        isinstance(user.op, Elementwise) and user.inputs.count(value) == 1 for user in graph.users[value]
-    )
+    is_fused = all(isinstance(x.op, Elementwise) and x.inputs.count(value) == 1 for x in graph.users[value])
     return graph.use_count(value) > 1 or not is_fused
 
 

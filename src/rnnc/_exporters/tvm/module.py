@@ -9,7 +9,7 @@ from tvm import relax, tirx
 from tvm.sym import Analyzer
 
 from rnnc import _ops as ops
-from rnnc._exporters.preparation import description, opened
+from rnnc._exporters.preparation import description, inlined
 from rnnc._exporters.tvm import control, elementwise, primitives  # noqa: F401  (they add rules)
 from rnnc._exporters.tvm.kernel import Expr, Item, Kernel, integer, size_of
 from rnnc._ir import dims
@@ -23,7 +23,7 @@ _VIEWS = (ops.Constant, ops.Size, ops.Iota, ops.Broadcast, ops.Reshape, ops.Tran
 
 
 def to_module(program: Program) -> Any:
-    graph = hoist(opened(program.graph, lambda *_: False))
+    graph = hoist(inlined(program.graph, lambda *_: False))
     module = _Main(program, graph).build()
     names = json.dumps([port.name for port in program.outputs])
     for key, text in {"rnnc.outputs": names, **description(program)}.items():
@@ -32,9 +32,10 @@ def to_module(program: Program) -> Any:
 
 
 class _Main:
-    """Calls are pure to TVM, which would drop or move one that only checks something.
+    """Builds the function `main`.
 
-    So each call takes a token from the one before it. The token also hands over a measured size.
+    TVM takes calls to be pure, and would drop or move one that only checks something. So each call takes a
+    token from the one before it. The token also hands over a measured size.
     """
 
     def __init__(self, program: Program, graph: Graph) -> None:
@@ -67,14 +68,14 @@ class _Main:
         return self.builder.finalize()
 
     def _type(self, type: TensorType, dtype: str) -> Any:
-        """Simplified, as TVM does to a function's own shapes before it compares the two."""
+        """A tensor's type. Its sizes are simplified, as TVM's own are before it compares the two."""
         return relax.TensorType([Analyzer().simplify(size_of(n, self.symbols)) for n in type.shape], dtype)
 
     def _is_needed_after(self, value: Value, stage: Sequence[Node]) -> bool:
         return value in self.graph.outputs or any(user not in stage for user in self.graph.users[value])
 
     def _check_guards(self) -> None:
-        """Those whose sizes are all known by now, before any memory is reserved by those sizes."""
+        """Checks the guards whose sizes are known by now, before any memory is reserved by those sizes."""
         k = Kernel(list(self.symbols))
         ready = [x for x in self.guards if all(s.name in self.symbols for s in dims.symbols(x.left, x.right))]
         self.guards = [guard for guard in self.guards if guard not in ready]
@@ -88,9 +89,8 @@ class _Main:
         k, inputs, (count,) = self._kernel([], node.inputs)
         least = integer(int(dims.lower_bound(op.size)))
         self._emit("measure", k, inputs, [], tirx.min(tirx.max(count.at([]), least), k.size(op.limit)))
-        shape = relax.call_pure_packed(
-            "vm.builtin.tensor_to_shape", self.token, ty_args=relax.ShapeType(ndim=1)
-        )
+        kind = relax.ShapeType(ndim=1)
+        shape = relax.call_pure_packed("vm.builtin.tensor_to_shape", self.token, ty_args=kind)
         self.symbols[str(op.size)] = size = tirx.Var(str(op.size), "int64")
         self.builder.match_cast(shape, relax.ShapeType([size]))
 
@@ -113,19 +113,15 @@ class _Main:
         return k, inputs, k.write(Graph(tuple(inputs), part.nodes, part.outputs), list(inputs.values()))
 
     def _emit(
-        self,
-        name: str,
-        k: Kernel,
-        inputs: dict[Value, Item],
-        outputs: Sequence[tuple[Item, str]],
-        token: Expr,
+        self, name: str, k: Kernel, inputs: dict[Value, Item], outputs: list[tuple[Item, str]], token: Expr
     ) -> list[Any]:
+        """Adds the kernel to the module, and calls it. `token` is the value that it hands on."""
         taken, given = [] if self.token is None else [k.parameter(_TOKEN)], k.parameter(_TOKEN)
         k.store(given, [integer(0)], token)
         function = k.finish([*taken, *inputs.values()], [*(y for y, _ in outputs), given])
-        for key, (array, _) in k.constants.items():
-            if key not in self.constants:
-                self.constants[key] = relax.const(np.ascontiguousarray(array), array.dtype.name)
+        for op in k.constants:
+            if op not in self.constants:
+                self.constants[op] = relax.const(np.ascontiguousarray(op.array), op.array.dtype.name)
         arguments = [
             *self.symbols.values(),
             *([self.token] if taken else []),

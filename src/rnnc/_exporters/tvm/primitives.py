@@ -8,7 +8,7 @@ from tvm import tirx
 from rnnc import _ops as ops
 from rnnc._exporters.preparation import LONGEST_PLAIN_SUM
 from rnnc._exporters.tvm.elementwise import function
-from rnnc._exporters.tvm.kernel import Expr, Index, Item, Kernel, converted, integer, literal, rule
+from rnnc._exporters.tvm.kernel import Expr, Formula, Index, Item, Kernel, converted, integer, literal, rule
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Shape
 from rnnc._ir.graph import Node
@@ -21,44 +21,40 @@ def filled(type: TensorType, value: float) -> Item:
     return Item(type, lambda _: literal(value, type.dtype.value))
 
 
-def _with(index: Index, axis: int, position: Expr) -> list[Expr]:
+def _replaced(index: Index, axis: int, position: Expr) -> list[Expr]:
     return [*index[:axis], position, *index[axis + 1 :]]
 
 
 @rule(ops.Constant)
-def _constant(k: Kernel, node: Node, op: ops.Constant, xs: Items) -> Item:
+def _constant(k: Kernel, node: Node, op: ops.Constant, xs: Items) -> Formula | Items:
     type = node.outputs[0].type
     if op.array.size <= 1:
-        return filled(type, op.array.item() if op.array.size else 0)
+        return filled(type, op.array.item() if op.array.size else 0).at
     if op not in k.constants:
-        k.constants[op] = op.array, k.parameter(type)
-    return k.constants[op][1]
+        k.constants[op] = k.parameter(type)
+    return [k.constants[op]]
 
 
 @rule(ops.Size)
-def _size(k: Kernel, node: Node, op: ops.Size, xs: Items) -> Item:
-    return Item(node.outputs[0].type, lambda _: k.size(op.size))
+def _size(k: Kernel, node: Node, op: ops.Size, xs: Items) -> Formula:
+    return lambda _: k.size(op.size)
 
 
 @rule(ops.Iota)
-def _iota(k: Kernel, node: Node, op: ops.Iota, xs: Items) -> Item:
-    return Item(node.outputs[0].type, lambda index: index[0])
+def _iota(k: Kernel, node: Node, op: ops.Iota, xs: Items) -> Formula:
+    return lambda index: index[0]
 
 
 @rule(ops.Broadcast)
-def _broadcast(k: Kernel, node: Node, op: ops.Broadcast, xs: Items) -> Item:
-    (x,) = xs
-    return Item(
-        node.outputs[0].type,
-        lambda index: x.at([integer(0) if size == 1 else i for i, size in zip(index, x.type.shape)]),
-    )
+def _broadcast(k: Kernel, node: Node, op: ops.Broadcast, xs: Items) -> Formula:
+    return lambda index: xs[0].at([integer(0) if n == 1 else i for i, n in zip(index, xs[0].type.shape)])
 
 
 @rule(ops.Reshape)
-def _reshape(k: Kernel, node: Node, op: ops.Reshape, xs: Items) -> Item:
+def _reshape(k: Kernel, node: Node, op: ops.Reshape, xs: Items) -> Formula:
     (x,) = xs
     if 0 in (x.type.size, node.outputs[0].type.size):
-        return filled(node.outputs[0].type, 0)
+        return filled(node.outputs[0].type, 0).at
 
     def at(index: Index) -> Expr:
         source = [integer(0)] * x.type.rank
@@ -73,7 +69,7 @@ def _reshape(k: Kernel, node: Node, op: ops.Reshape, xs: Items) -> Item:
                 source[old[0]] = flat
         return x.at(source)
 
-    return Item(node.outputs[0].type, at)
+    return at
 
 
 def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
@@ -89,25 +85,18 @@ def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int
 
 
 @rule(ops.Transpose)
-def _transpose(k: Kernel, node: Node, op: ops.Transpose, xs: Items) -> Item:
-    places = [op.order.index(axis) for axis in range(len(op.order))]
-    return Item(node.outputs[0].type, lambda index: xs[0].at([index[place] for place in places]))
+def _transpose(k: Kernel, node: Node, op: ops.Transpose, xs: Items) -> Formula:
+    return lambda index: xs[0].at([index[op.order.index(axis)] for axis in range(len(op.order))])
 
 
 @rule(ops.Slice)
-def _slice(k: Kernel, node: Node, op: ops.Slice, xs: Items) -> Item:
-    def at(index: Index) -> Expr:
-        return xs[0].at(_with(index, op.axis, k.size(op.start) + index[op.axis] * op.step))
-
-    return Item(node.outputs[0].type, at)
+def _slice(k: Kernel, node: Node, op: ops.Slice, xs: Items) -> Formula:
+    return lambda index: xs[0].at(_replaced(index, op.axis, k.size(op.start) + index[op.axis] * op.step))
 
 
 @rule(ops.Window)
-def _window(k: Kernel, node: Node, op: ops.Window, xs: Items) -> Item:
-    def at(index: Index) -> Expr:
-        return xs[0].at(_with(index[:-1], op.axis, index[op.axis] * op.stride + index[-1] * op.dilation))
-
-    return Item(node.outputs[0].type, at)
+def _window(k: Kernel, node: Node, op: ops.Window, xs: Items) -> Formula:
+    return lambda at: xs[0].at(_replaced(at[:-1], op.axis, at[op.axis] * op.stride + at[-1] * op.dilation))
 
 
 @rule(ops.Concat)
@@ -116,7 +105,7 @@ def _concat(k: Kernel, node: Node, op: ops.Concat, xs: Items) -> Items:
     start: Dim = 0
     for x in xs:
         with k.loops(x.type.shape) as index:
-            k.store(result, _with(index, op.axis, index[op.axis] + k.size(start)), x.at(index))
+            k.store(result, _replaced(index, op.axis, index[op.axis] + k.size(start)), x.at(index))
         start += x.type.shape[op.axis]
     return [result]
 
@@ -130,8 +119,8 @@ def _pad(k: Kernel, node: Node, op: ops.Pad, xs: Items) -> Items:
     return [result]
 
 
-def _total(type: TensorType, terms: Shape) -> TensorType:
-    """The type to add this many terms up in."""
+def _accumulator_type(type: TensorType, terms: Shape) -> TensorType:
+    """A long sum of float32 is added up in float64."""
     is_long = type.dtype == FLOAT and not dims.at_least(LONGEST_PLAIN_SUM, dims.product(terms))
     return TensorType(DOUBLE, type.shape) if is_long else type
 
@@ -143,7 +132,11 @@ def _narrowed(k: Kernel, x: Item, type: TensorType) -> Item:
 @rule(ops.Reduce)
 def _reduce(k: Kernel, node: Node, op: ops.Reduce, xs: Items) -> Items:
     (x,), type = xs, node.outputs[0].type
-    wide = _total(type, tuple(x.type.shape[axis] for axis in op.axes)) if op.function == "add" else type
+    wide = (
+        _accumulator_type(type, tuple(x.type.shape[axis] for axis in op.axes))
+        if op.function == "add"
+        else type
+    )
     result = k.copy(k.allocate(wide), filled(wide, op.neutral(wide.dtype)))
     with k.loops(x.type.shape) as index:
         kept = [i for axis, i in enumerate(index) if axis not in op.axes]
@@ -156,14 +149,13 @@ def _reduce(k: Kernel, node: Node, op: ops.Reduce, xs: Items) -> Items:
 def _contract(k: Kernel, node: Node, op: ops.Contract, xs: Items) -> Items:
     """Columns run innermost, over adjacent elements, which is the form that LLVM vectorises."""
     a, b, type = xs[0], k.stored(xs[1]), node.outputs[0].type
-    wide = _total(type, a.type.shape[-op.depth :])
+    wide = _accumulator_type(type, a.type.shape[-op.depth :])
     result = k.allocate(wide)
     with k.loops(type.shape[:-1]) as row:
         k.copy(result, filled(wide.with_shape(type.shape[-1:]), 0), row)
         with k.loops(a.type.shape[-op.depth :]) as depth, k.loops(type.shape[-1:]) as column:
-            product = converted(
-                a.at([*row, *depth]) * b.at([*row[: op.batch], *depth, *column]), wide.dtype.value
-            )
+            product = a.at([*row, *depth]) * b.at([*row[: op.batch], *depth, *column])
+            product = converted(product, wide.dtype.value)
             k.store(result, [*row, *column], result.at([*row, *column]) + product)
     return [_narrowed(k, result, type)]
 
@@ -189,7 +181,7 @@ def _scatter(k: Kernel, node: Node, op: ops.Scatter, xs: Items) -> Items:
     x, positions, updates = xs
     result = k.copy(k.allocate(x.type), x)
     with k.loops(updates.type.shape) as index:
-        place = _with(index, 0, _clamped(k, positions.at(index[:1]), x.type.shape[0]))
+        place = _replaced(index, 0, _clamped(k, positions.at(index[:1]), x.type.shape[0]))
         value = updates.at(index)
         if op.combine != "set":
             value = function(op.combine, x.type.dtype)(result.at(place), value)

@@ -6,8 +6,8 @@ import numpy as np
 
 from rnnc import _ops as ops
 from rnnc import _trace as t
-from rnnc._exporters.onnx.primitives import Items, Types, clamped
-from rnnc._exporters.onnx.writer import Item, Writer, rule
+from rnnc._exporters.onnx.primitives import clamped
+from rnnc._exporters.onnx.writer import Item, Items, Types, Writer, rule
 from rnnc._exporters.preparation import LONGEST_PLAIN_SUM
 from rnnc._ir import dims
 from rnnc._ir.types import BOOL, FLOAT, INT
@@ -44,9 +44,9 @@ def _reduce(w: Writer, op: ops.Reduce, types: Types, xs: Items) -> str:
     return folded(x.name).name
 
 
-def with_nans(w: Writer, y: Item, marks: Item) -> str:
-    """`marks` sums the magnitudes that `y` is the extreme of, so it is NaN just where one of them is."""
-    return w.node("Where", w.node("IsNaN", marks.name), marks.name, y.name)
+def with_nans(w: Writer, y: Item, magnitudes: Item) -> str:
+    """The maximum or minimum `y`, with NaN wherever the sum of its operands' `magnitudes` is NaN."""
+    return w.node("Where", w.node("IsNaN", magnitudes.name), magnitudes.name, y.name)
 
 
 def _counts_booleans(x: Item) -> bool:
@@ -56,9 +56,7 @@ def _counts_booleans(x: Item) -> bool:
 def _product_in_turn(axes: tuple[int, ...], x: Tensor) -> Tensor:
     for axis in reversed(axes):
         rows = t.moveaxis(x, axis, 0)
-        (x,), _ = t.scan(
-            lambda state, items: ([state[0] * items[0]], []), [t.full(rows.shape[1:], 1)], [rows]
-        )
+        (x,), _ = t.scan(lambda old, new: ([old[0] * new[0]], []), [t.full(rows.shape[1:], 1)], [rows])
     return x
 
 
