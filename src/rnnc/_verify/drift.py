@@ -1,4 +1,4 @@
-"""How far lower precision may stray, and whether it outliers further as a stream goes on."""
+"""How far lower precision may stray, and whether it strays further as a stream goes on."""
 
 from collections.abc import Sequence
 

@@ -11,7 +11,7 @@ from rnnc._verify.rounding import widened
 
 
 class Recorder(Interpreter):
-    """Keeps every value outside composites, and those of loops at each step."""
+    """Keeps every value outside composites. A value in a loop has one array for each step."""
 
     def __init__(self, sizes: dict[str, int]) -> None:
         super().__init__(sizes)

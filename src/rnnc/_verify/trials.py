@@ -10,15 +10,13 @@ from typing import Any
 import numpy as np
 
 from rnnc._errors import InputError, RnncError
-from rnnc._importers.dispatch import import_any
-from rnnc._importers.options import Options
 from rnnc._runtime.engine import Engine
-from rnnc._runtime.nesting import nester
 from rnnc._verify import drift, streams
 from rnnc._verify.boundaries import Boundaries
 from rnnc._verify.distances import has_numbers
 from rnnc._verify.explaining import explain
 from rnnc._verify.frameworks import Framework, SourceError, framework_for
+from rnnc._verify.frameworks.base import reimported
 from rnnc._verify.judging import Comparison, Judge
 from rnnc._verify.pair import LONG, Pair, Trial, time_axis
 from rnnc._verify.report import Report, Row
@@ -111,12 +109,8 @@ class _Session(Pair):
 
     def source_boundaries(self, model: Any, feeds: Feeds) -> list[Boundaries]:
         """Those of the model as it is now, which may have changed since the engine was compiled."""
-        program = self.program
-        example = nester(program.arguments)(list(feeds.values()))
         with suppress(RnncError):
-            return [
-                Boundaries(import_any(model, Options(example, {}, dict(program.pins or ()), program.chosen)))
-            ]
+            return [Boundaries(reimported(model, self.program, list(feeds.values())))]
         return []
 
     def run_special_values(self, boundaries: Sequence[Boundaries], sizes: dict[str, int]) -> None:
@@ -181,7 +175,8 @@ class _Session(Pair):
         try:
             expected = self.framework.run(feeds)
         except SourceError as error:
-            raise InputError(f"{self.framework.name} cannot run the model on these inputs: {error}") from None
+            cause = f"{self.framework.name} cannot run the model on these inputs: {error}"
+            raise InputError(f"{cause}. Pass inputs that it takes, or none to have them generated") from None
         trial = Trial(name, feeds, expected, self.engine_results(feeds))
         self.trials.append(trial)
         if isinstance(trial.got, str):

@@ -19,11 +19,11 @@ _FILES = {
     Format.KERAS: "keras",
     Format.TENSORFLOW: "tensorflow",
     Format.MXNET: "mxnet",
-    Format.EXPORTED_PROGRAM: "exported",
+    Format.EXPORTED_PROGRAM: "pytorch",
 }
 _OBJECTS = {
     ("torch", "Module"): "pytorch",
-    ("torch", "ExportedProgram"): "exported",
+    ("torch", "ExportedProgram"): "pytorch",
     ("onnx", "ModelProto"): "onnx",
     ("rnnc", "Model"): "nn",
     ("keras", "Layer"): "keras",
@@ -55,12 +55,12 @@ def framework_for(model: Any, program: Program) -> Framework:
 
 def is_live(model: Any) -> bool:
     """Whether the model runs by itself, with nothing more to install or start."""
-    return _adapter_of(model) in ("pytorch", "exported", "keras")
+    return _adapter_of(model) in ("pytorch", "keras")
 
 
 def live_framework(model: Any, program: Program, options: Options) -> Framework:
     """The adapter for a model in memory that `program` has just been imported from."""
-    if _adapter_of(model) == "pytorch":
+    if _adapter_of(model) == "pytorch" and hasattr(model, "forward"):  # and so is no ExportedProgram
         return import_module(f"{__name__}.captured").Adapter(model, program, options)
     return framework_for(model, program)
 

@@ -31,6 +31,7 @@ class Adapter(Framework):
         recorder.run(program.graph, list(feeds.values()))
         layers: dict[str, list[Array]] = defaultdict(list)
         for node in (node for node in program.graph.nodes if node.inputs):
+            # Popping moves the layer to the end, so layers come in the order of their last nodes.
             layers[node.source] = layers.pop(node.source, []) + [recorder.arrays[y][0] for y in node.outputs]
         return [Observation(layer, arrays) for layer, arrays in layers.items()]
 

@@ -1,4 +1,4 @@
-"""PyTorch modules, run eagerly in eval mode. A copy is run, since a call may change a module."""
+"""PyTorch modules and torch.export archives, run eagerly on a copy, since a call may change a module."""
 
 import copy
 import inspect
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
+from rnnc._importers.pytorch.exported import module_of
 from rnnc._importers.pytorch.modules import clone, unscripted, unwrapped
 from rnnc._ir import dims
 from rnnc._ir.binding import bind_sizes
@@ -26,7 +27,8 @@ from rnnc._verify.frameworks.widening import Widening, to_double
 class Adapter(Framework):
     name = "PyTorch"
 
-    def __init__(self, model: torch.nn.Module, program: Program) -> None:
+    def __init__(self, model: Any, program: Program) -> None:
+        model = model if isinstance(model, torch.nn.Module) else module_of(model)
         self._source, self._program = unwrapped(unscripted(model)), program  # TorchScript takes no hooks
         tensors = (*self._source.parameters(), *self._source.buffers())
         self._device = tensors[0].device if tensors else torch.device("cpu")
