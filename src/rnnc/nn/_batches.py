@@ -35,7 +35,7 @@ class Batches:
             counts = [x.shape[axis] for x, axis in zip(self.arrays, self._axes) if x.ndim]
             if len(set(counts)) != 1 or not counts[0]:
                 found = f"arrays of {counts} rows" if counts else "no array"
-                raise InputError(f"{what} holds {found}; give each array one row for every example")
+                raise InputError(f"{what} holds {found}; give each a row per example, and one or more")
             self.rows = counts[0]
         elif hasattr(data, "shape") or isinstance(data, str | bytes | Mapping) or not _is_iterable(data):
             raise InputError(f"{what} is a {type(data).__name__}; {_FORMS}")
