@@ -165,6 +165,7 @@ def test_accuracy_cuts_probabilities_at_a_half_and_logits_at_zero(last, loss, th
     ],
 )
 def test_bad_data_is_refused_before_any_change(model, data, options, message):
+    model.train_one_batch(*BATCHES[0])  # the optimizer has no state before its first step
     before = state_of(model)
     with pytest.raises(InputError, match=message):
         model.fit(data, **options)
