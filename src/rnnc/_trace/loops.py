@@ -64,7 +64,7 @@ class ScanBuilder:
         return self.carries[-1]
 
     def count_steps(self) -> Carry:
-        """Carries `counter`, so that its final value is the number of steps that ran. Call it outside."""
+        """Makes `counter` a carry, whose final value is the number of steps that ran."""
         with self.body.active():
             following = self.counter + 1
         self.carries.insert(0, Carry(as_tensor(0), self.counter, following, wanted=True))

@@ -1,6 +1,6 @@
 """Recurrences and branches over nested values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -11,6 +11,7 @@ from rnnc._ir.program import Tree
 from rnnc._library.recurrent import length_mask
 from rnnc._runtime.nesting import nester
 from rnnc._trace import Tensor
+from rnnc._trace.loops import Carry, ScanBuilder, alike
 from rnnc._trace.tensor import copied
 from rnnc.tensor._trees import flatten, leaves_like
 
@@ -28,7 +29,8 @@ def scan(
     mask: Any = None,
     reverse: bool = False,
     steps: Dim | None = None,
-) -> tuple[Any, Any]:
+    until: Callable[[Any, Any], Any] | None = None,
+) -> tuple[Any, ...]:
     """Runs `y, state = step(x, state)` for each x along an axis. Gives the stacked ys and the last state.
 
     Args:
@@ -40,6 +42,8 @@ def scan(
         mask: Does the same wherever it is false. It is [steps, batch] for axis 0, else [batch, steps].
         reverse: Runs from the last step to the first. Each y stays at the position of its x.
         steps: How many steps to run. It is needed only where there are no inputs.
+        until: `until(y, state)` is asked after each step whether to stop. It gives one boolean, or one for
+            each row. Later ys are zeros, and a third result counts the steps that ran, in the same shape.
     """
     input_tree, sequences = _flat(inputs)
     state_tree, initial = _flat(state)
@@ -49,29 +53,51 @@ def scan(
     sequences = [t.moveaxis(x, axis, 0) for x in sequences]
     steps = sequences[0].shape[0] if steps is None else steps
     live = step_mask(steps, lengths, mask, time_is_first)
-    output_trees: list[Tree] = []
-    count, counters = len(sequences), loop_counters.get()
-
-    def body(old: list[Tensor], items: list[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        token = loop_counters.set(None if counters is None else (*counters, items[count]))
+    reason = "the inputs of a scan must be equally long"
+    sequences = [t.with_shape(x, (steps, *x.shape[1:]), reason) for x in sequences]
+    loop, counters = ScanBuilder(), loop_counters.get()
+    with loop.body.active():
+        carries, items = [loop.carry(x) for x in initial], [loop.sequence(x) for x in sequences]
+        position = loop.item("position", loop.counter.type, t.arange)
+        token = loop_counters.set(None if counters is None else (*counters, position))
         try:
-            y, following = output_and_state(step(nester(input_tree)(items), nester(state_tree)(old)))
+            old = nester(state_tree)([carry.inner for carry in carries])
+            y, following = output_and_state(step(nester(input_tree)(items), old))
         finally:
             loop_counters.reset(token)
         new = [copied(x) for x in leaves_like(state_tree, following, "the states before and after a step")]
         output_tree, outputs = _flat(y)
-        output_trees.append(output_tree)
-        if live is None:
-            return new, outputs
-        new = [t.with_shape(a, b.shape, "a state must keep its shape") for a, b in zip(new, old)]
-        return [select_rows(items[-1], a, b) for a, b in zip(new, old)], [
-            select_rows(items[-1], x) for x in outputs
-        ]
+        rows, going, counts = None if live is None else loop.sequence(live), None, []
+        if until is not None:
+            stops = until(nester(output_tree)(outputs), nester(state_tree)(new))
+            rows, going, *counts = _stopping(loop, copied(stops), rows)
+        for carry, x in zip(carries, new):
+            x = alike(x, carry.inner.type, "a state")
+            carry.following = x if rows is None else select_rows(rows, x, carry.inner)
+        stacks = [loop.stack(x if rows is None else select_rows(rows, x)) for x in outputs]
+    loop.finish(steps, reverse=bool(reverse), only_while=going)
+    stacked = nester(output_tree)([t.moveaxis(y.stacked, 0, axis) for y in stacks])
+    return stacked, nester(state_tree)([carry.final for carry in carries]), *(count.final for count in counts)
 
-    sequences += [] if counters is None else [t.arange(steps)]
-    sequences += [] if live is None else [live]
-    final, stacked = t.scan(body, initial, sequences, length=steps, reverse=bool(reverse))
-    return nester(output_trees[0])([t.moveaxis(y, 0, axis) for y in stacked]), nester(state_tree)(final)
+
+def _stopping(loop: ScanBuilder, stops: Tensor, live: Tensor | None) -> tuple[Tensor | None, Carry, Carry]:
+    """The rows that take this step, whether the loop goes on after it, and the count of steps."""
+    if stops.dtype != t.BOOL or stops.ndim not in ((0, 1) if live is None else (1,)):
+        wanted = (
+            "one boolean, or one for each row"
+            if live is None
+            else "one boolean for each row of a masked scan"
+        )
+        raise IllTypedError(f"until= must give {wanted}, not {stops.type}; compare, then use `any` or `all`")
+    going, count = loop.carry(t.as_tensor(True)), loop.carry(t.zeros(stops.shape, t.INT))
+    if not stops.ndim:
+        going.following, count.following = ~stops, count.inner + 1
+        return None, going, count
+    running = loop.carry(t.full(stops.shape, True))
+    rows = running.inner if live is None else running.inner & live
+    running.following, count.following = running.inner & ~(rows & stops), count.inner + rows
+    going.following = t.max(running.following)
+    return rows, going, count
 
 
 def cond(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
@@ -110,7 +136,9 @@ def select_rows(live: Tensor, x: Tensor, otherwise: Tensor | None = None) -> Ten
     """`x` where `live`, which covers its leading axes, holds. The default elsewhere is zero."""
     rest = x.shape[live.ndim :]
     x = t.with_shape(
-        x, [*live.shape, *rest], "with lengths or a mask, states and outputs have a row for each"
+        x,
+        [*live.shape, *rest],
+        "with lengths=, mask= or an until= for each row, states and outputs have a row for each",
     )
     live = t.reshape(live, [*live.shape, *[1] * len(rest)])
     return t.where(live, x, t.zeros((), x.dtype) if otherwise is None else otherwise)
