@@ -8,7 +8,7 @@ import itertools
 import numpy as np
 import pytest
 from helpers import assert_close
-from onnx_models import assert_agrees, model_of, normal, runtime_results
+from onnx_models import assert_agrees, assert_imports, model_of, normal, runtime_results
 
 import rnnc
 from rnnc._importers.onnx import import_model
@@ -146,3 +146,13 @@ def test_opening_the_batch_leaves_a_column_a_column():
     model = model_of("(float[5, 1] x) => (y) { y = Reshape(x, column) }", column=[-1, 1])
     x = normal(5, 3)
     assert_close(rnnc.compile(model, shapes={"x": (5, "batch")})(x), x.reshape(-1, 1))
+
+
+@pytest.mark.parametrize("least", [1, 6], ids=["known", "by size"])
+@pytest.mark.parametrize("element", [1, 7, 9], ids=["float", "int64", "bool"])
+def test_a_test_of_a_size_stays_boolean(least, element):
+    """Python's True is an int too. Taken for one, its negation would be the bitwise -2."""
+    model = model_of(f"""(float[N, 3] x) => (enough, y) {{
+        size = Size(x)  enough = LessOrEqual(least, size)  few = Not(enough)  y = Cast<to = {element}>(few)
+    }}""", least=least)  # fmt: skip
+    assert_imports(model, {"x": normal(1, 3)}, {"x": normal(4, 3)})

@@ -14,6 +14,7 @@ FAMILIES = {
     "loop": "Control flow",
     "elementwise": "Elementwise",
     "maths": "Elementwise",
+    "trigonometry": "Elementwise",
     "activations": "Elementwise",
     "reductions": "Products, reductions and sorting",
     "convolution": "Convolution and pooling",

@@ -78,6 +78,13 @@ def appends_to_a_tensor(x, n):
     return [tf.while_loop(lambda i, *_, end=end: i < end, body, start, shapes) for end in (n, tf.shape(x)[0])]
 
 
+def with_a_state_that_wraps(x, n):
+    def body(i, small):
+        return i + 1, small + tf.constant(100, tf.int8)
+
+    return tf.cast(tf.while_loop(lambda i, _: i < tf.shape(x)[0], body, [0, np.int8(0)])[1], tf.float32) + x
+
+
 def until_it_settles(x, n):
     return tf.while_loop(lambda h: tf.reduce_max(tf.abs(h)) > 0.1, lambda h: [h * 0.7], [x])
 
@@ -119,6 +126,7 @@ def case(x, n):
         reads_what_it_wrote,
         decoder,
         appends_to_a_tensor,
+        with_a_state_that_wraps,
         until_it_settles,
         branch_in_a_loop,
         loop_in_a_branch,

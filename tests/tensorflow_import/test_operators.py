@@ -23,7 +23,7 @@ def test_a_converter_has_the_results_attributes_and_defaults_of_its_operator(nam
 
     converter, definition = CONVERTERS[name], op_def_registry.get(name)
     results = [item.name for item in definition.output_arg]
-    assert list(converter.results[: len(results)]) == (results if len(results) > 1 else [])
+    assert converter.results.split()[: len(results)] == (results if len(results) > 1 else [])
     for attribute in definition.attr:
         if converter.ignores(attribute.name):
             continue

@@ -17,6 +17,7 @@ from rnnc._importers.symbolic import Comparison, Condition, conjuncts, is_pure
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 from rnnc._ir.graph import Value
+from rnnc._library import indexing
 from rnnc._ops import Elementwise
 from rnnc._ops.rules import replaced
 from rnnc._trace import Tensor
@@ -196,6 +197,25 @@ class States:
     def _with(self, steps: Tensor, carried: dict[int, Tensor]) -> dict[int, Any]:
         typed = {index: self.initial[index].holding(x) for index, x in carried.items()}
         return self.initial | self.counters(steps) | typed
+
+
+def element_at(step: Step | None, x: Tensor, axis: int, position: Tensor, wrap: bool = True) -> Tensor:
+    """`take` for a single position. With `wrap`, a negative one counts from the end."""
+    place, shape = sizes.scalar_of(position), replaced(x.shape, axis, *position.shape)
+    if is_pure(place) and (ahead := dims.at_least(place, 0)) is not None and (ahead or wrap):
+        return t.reshape(indexing.piece(x, axis, place if ahead else place + x.shape[axis], 1), shape)
+    item = None if step is None else step.read(x, axis, place)
+    return t.take(x, position, axis, wrap=wrap) if item is None else t.reshape(item, shape)
+
+
+def window(step: Step | None, x: Tensor, axis: int, start: Tensor, count: Dim, stride: int = 1) -> Tensor:
+    """A slice whose start depends on data or on a loop's counter."""
+    if not is_pure(count) or stride < 1:
+        raise sizes.depends_on_data("the length of the slice")
+    if count == 1 and step is not None and (item := step.read(x, axis, sizes.scalar_of(start))) is not None:
+        return t.expand_dims(item, axis)
+    offsets = t.arange(dims.maximum(dims.ceildiv(count, stride), 0)) * stride
+    return t.take(x, start + offsets, axis, wrap=False, what="position")
 
 
 def merged(stacked: Tensor, axis: int) -> Tensor:

@@ -1,5 +1,6 @@
 """What the importers of operator graphs share: calling a converter, and saying which ones are missing."""
 
+import difflib
 import inspect
 import keyword
 import re
@@ -7,22 +8,28 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from rnnc import _trace as t
-from rnnc._errors import FormatError, RnncError, UnsupportedError
+from rnnc._errors import FormatError, InputError, RnncError, UnsupportedError
 from rnnc._importers.reading import MISFITS
+
+Callback = TypeVar("Callback", bound=Callable[..., Any])
 
 _MOST_RESULTS = 1 << 14  # of one node, which is the longest that a file may unroll a sequence
 
 
 @dataclass(frozen=True)
 class Checked:
-    """A function of a node's inputs, by position, and its attributes, by name. It must take them all."""
+    """A function of a node's inputs, by position, and its attributes, by name.
+
+    It must take them all, so an attribute that it does not name is refused, never dropped.
+    """
 
     function: Callable[..., Any]
+    note: str = ""  # for the table of operators in the docs
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -45,16 +52,34 @@ class Checked:
         return self.function(*inputs, **attributes)
 
 
+def registrar(table: dict[str, Any], kind: type[Checked]) -> Callable[..., Callable[[Callback], Callback]]:
+    """The decorator that adds a converter to `table` under some names. Its keywords are fields of `kind`."""
+
+    def operator(*names: str, **fields: Any) -> Callable[[Callback], Callback]:
+        def register(function: Callback) -> Callback:
+            assert table.keys().isdisjoint(names), names
+            table.update(dict.fromkeys(names, kind(function, **fields)))
+            return function
+
+        return register
+
+    return operator
+
+
 @contextmanager
 def converting(op: str, name: str, remedy: str) -> Iterator[None]:
-    """What is traced inside comes from this node. An error names the innermost node that it arose in."""
+    """What is traced inside comes from this node. An error names the innermost node that it arose in.
+
+    `remedy` is for a node that breaks the format's rules.
+    """
     try:
         with t.layer(name):
             yield
     except RnncError as error:
         if re.match(r"\w+ node '", str(error)):
             raise
-        raise type(error)(f"{op} node {name!r}: {error}") from error.__cause__
+        advice = f"; {remedy}" if isinstance(error, FormatError) and ";" not in str(error) else ""
+        raise type(error)(f"{op} node {name!r}: {error}{advice}") from error.__cause__
     except MISFITS as error:
         raise FormatError(
             f"{op} node {name!r}: its inputs and attributes do not fit the operator ({error}); {remedy}"
@@ -78,22 +103,41 @@ def result_count(count: int) -> int:
     return count
 
 
-def unsupported(
-    framework: str, missing: Mapping[str, Sequence[str]], cut: str, inputs: int, attributes: Iterable[str]
-) -> UnsupportedError:
-    """`missing` has the names of each operator's nodes. The first's `inputs` and `attributes` make a stub."""
+def unknown_output(name: str, known: Iterable[str], usual: Callable[[], Iterable[str]]) -> InputError:
+    """`usual` gives the outputs that the model has without outputs=."""
+    near = difflib.get_close_matches(name, sorted(known))
+    return InputError(
+        f"outputs= names {name!r}, which is no tensor or node of the main graph; "
+        + (f"similar names are {near}" if near else f"the model's outputs are {list(usual())[:20]}")
+    )
+
+
+class Missing(NamedTuple):
+    """A node that has no converter."""
+
+    key: str
+    name: str
+    inputs: int
+    attributes: Iterable[str]
+
+
+def unsupported(framework: str, missing: Sequence[Missing], cut: str = "") -> UnsupportedError:
+    """Lists every operator, and begins a converter for the first. `cut` is another way to cut the graph."""
+    nodes: dict[str, list[str]] = {}
+    for node in missing:
+        nodes.setdefault(node.key, []).append(node.name)
     lines = [
-        f"  {key}: node {nodes[0]!r}" + (f" and {len(nodes) - 1} more" if nodes[1:] else "")
-        for key, nodes in missing.items()
+        f"  {key}: node {first!r}" + (f" and {len(others)} more" if others else "")
+        for key, (first, *others) in nodes.items()
     ]
-    key, names = next(iter(missing)), list(attributes)
+    key, inputs, names = missing[0].key, missing[0].inputs, list(missing[0].attributes)
     if not all(name.isidentifier() and not keyword.iskeyword(name) for name in names):
         names = ["**attributes"]
     tensors = ["x"] if inputs == 1 else [f"x{index}" for index in range(inputs)]
     stem = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|\W", "_", key).lower().strip("_")
     return UnsupportedError(
         f"these {framework} operators are not supported:\n" + "\n".join(lines) + "\n"
-        f"Cut the graph {cut}, or say what each computes, with rnnc.tensor:\n\n"
+        f"Cut the graph before them with outputs={cut}, or say what each computes, with rnnc.tensor:\n\n"
         f'    @rnnc.converter("{framework.lower()}:{key}")\n'
         f"    def convert_{stem}({', '.join([*tensors, *names])}):\n"
         "        ..."

@@ -28,6 +28,7 @@ from rnnc._ops import Broadcast, Concat, Elementwise, Reduce, Reshape, Size, Sli
 from rnnc._reference import Interpreter
 from rnnc._trace import Tensor
 from rnnc._trace.builder import Builder, current, known_array
+from rnnc._trace.tensor import unstretched
 
 Integers: TypeAlias = Tensor | Sequence[int]  # an input, or the attribute that older opsets have in its place
 
@@ -159,6 +160,18 @@ def sizes_of(x: Integers, what: str) -> list[Dim]:
     return found
 
 
+def bounds_of(x: Integers) -> list[Dim]:
+    """The starts or ends of slices, which may depend on data or on a loop's counter."""
+    found = elements_of(x) if isinstance(x, Tensor) and x.dtype == t.INT else None
+    return sizes_of(x, "the bounds") if found is None else found
+
+
+def is_all(x: Tensor, size: Dim) -> bool:
+    """Whether every element is known to equal `size`."""
+    found = elements_of(unstretched(x))
+    return found is not None and all(dims.equal(item, size) for item in found)
+
+
 def size_of(x: Tensor | int, what: str) -> Dim:
     return x if isinstance(x, int) else sizes_of(t.reshape(x, ()), what)[0]
 
@@ -179,10 +192,10 @@ def constant_of(x: Tensor, what: str) -> Array:
 
 
 def depends_on_data(what: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"{what} must be known while compiling, but is computed from the values of an input; "
-        "make that input a constant with pin="
-    )
+    cause, remedy = "is computed from the values of an input", "make that input a constant with pin="
+    if current().parent is not None:
+        cause, remedy = f"{cause} or a loop's state", f"{remedy}, or keep it the same at every step"
+    return UnsupportedError(f"{what} must be known while compiling, but {cause}; {remedy}")
 
 
 def decided(condition: Condition, reason: str) -> bool:

@@ -1,4 +1,4 @@
-"""Finding the old size of an opened axis in a graph.
+"""Finding the old size of an opened axis: one that the file fixed, and that the user has made dynamic.
 
 A file's exporter writes sizes into the graph as plain numbers: the positions that an unrolled loop reads, the
 end of a slice, the divisor of a mean. Such a graph runs at other sizes too, but is no longer the model.
@@ -48,7 +48,10 @@ def holder_of(graph: Graph, name: str, old: Mapping[str, int]) -> tuple[str, str
 
 
 class _Search:
-    """An axis is open if it grows with the symbol. Nodes must be visited in order."""
+    """Each method says how a node holds the old size, or gives None. Nodes must be visited in order.
+
+    A size is open if it grows with the symbol, and steady if it does not.
+    """
 
     def __init__(self, graph: Graph, name: str, old: Mapping[str, int]) -> None:
         self._graph, self._name, self._old = graph, name, old

@@ -67,17 +67,18 @@ def scan(
             loop_counters.reset(token)
         new = [copied(x) for x in leaves_like(state_tree, following, "the states before and after a step")]
         output_tree, outputs = _flat(y)
-        rows, going, counts = None if live is None else loop.sequence(live), None, []
+        rows, going, count = None if live is None else loop.sequence(live), None, None
         if until is not None:
             stops = until(nester(output_tree)(outputs), nester(state_tree)(new))
-            rows, going, *counts = _stopping(loop, copied(stops), rows)
+            rows, going, count = _stopping(loop, copied(stops), rows)
         for carry, x in zip(carries, new):
             x = alike(x, carry.inner.type, "a state")
             carry.following = x if rows is None else select_rows(rows, x, carry.inner)
         stacks = [loop.stack(x if rows is None else select_rows(rows, x)) for x in outputs]
     loop.finish(steps, reverse=bool(reverse), only_while=going)
     stacked = nester(output_tree)([t.moveaxis(y.stacked, 0, axis) for y in stacks])
-    return stacked, nester(state_tree)([carry.final for carry in carries]), *(count.final for count in counts)
+    final = nester(state_tree)([carry.final for carry in carries])
+    return (stacked, final) if count is None else (stacked, final, count.final)
 
 
 def _stopping(loop: ScanBuilder, stops: Tensor, live: Tensor | None) -> tuple[Tensor | None, Carry, Carry]:

@@ -1,6 +1,5 @@
 """Which variables of a symbol are its inputs, and which tensors are its outputs."""
 
-import difflib
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -9,9 +8,10 @@ import numpy as np
 
 from rnnc._errors import FormatError, InputError
 from rnnc._importers.mxnet.checkpoint import Checkpoint
-from rnnc._importers.mxnet.params import TYPES
+from rnnc._importers.mxnet.elements import declared_type
 from rnnc._importers.mxnet.registry import listed
 from rnnc._importers.mxnet.symbol import Entry, Graph, Node
+from rnnc._importers.operators import unknown_output
 from rnnc._importers.signature import Declared
 
 _WEIGHT = re.compile(r"(.*[_.])?(weight|bias|gamma|beta|parameters|(moving|running)_(mean|var))")
@@ -78,8 +78,7 @@ def declared(node: Node, graph: Graph, infer_rank: bool) -> Declared:
 
 def dtype_of(variable: Node) -> str:
     """The type that the graph computes with. Callers may pass ids and lengths as integers all the same."""
-    code = variable.notes.get("__dtype__")
-    return TYPES[code] if isinstance(code, int) and 0 <= code < len(TYPES) else "float32"
+    return declared_type(variable) or "float32"
 
 
 def head_names(graph: Graph) -> dict[str, Entry]:
@@ -118,11 +117,7 @@ def _entry(graph: Graph, name: str) -> Entry:
     if len(found) > 1:
         raise InputError(f"outputs= names {name!r}, but {len(found)} nodes have that name; choose another")
     if not found:
-        near = difflib.get_close_matches(name, sorted({node.name for node in graph.nodes}))
-        raise InputError(
-            f"outputs= names {name!r}, which is no tensor or node of the symbol; "
-            + (f"similar names are {near}" if near else f"its outputs are {list(head_names(graph))}")
-        )
+        raise unknown_output(name, {node.name for node in graph.nodes}, lambda: head_names(graph))
     return found[0]
 
 

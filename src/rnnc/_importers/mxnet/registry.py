@@ -1,24 +1,18 @@
-"""The table of converters.
+"""The table of converters, which take a node's inputs by position and its attributes by name."""
 
-A converter takes the node's inputs by position and its attributes by name, so an attribute that it does not
-name is refused, never dropped.
-"""
-
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from rnnc import _trace as t
 from rnnc._errors import FormatError
 from rnnc._importers.mxnet.elements import typed, wrapped_like
-from rnnc._importers.operators import Checked, choice
+from rnnc._importers.operators import Checked, choice, registrar
 from rnnc._ir.dims import Dim
 from rnnc._library.casts import converted
 from rnnc._trace import Tensor
-
-Callback = TypeVar("Callback", bound=Callable[..., Any])
 
 # These choose a device, a kernel or a storage format, or repeat the number of inputs.
 _WITHOUT_EFFECT = ("ctx", "cudnn_off", "cudnn_tune", "workspace", "num_args", "forward_stype", "sparse_grad")
@@ -26,12 +20,13 @@ _WITHOUT_EFFECT = ("ctx", "cudnn_off", "cudnn_tune", "workspace", "num_args", "f
 
 @dataclass(frozen=True)
 class Converter(Checked):
-    ignores: tuple[str, ...] = ()  # attributes that matter only in training
+    ignores: str = ""  # attributes that matter only in training, with spaces between
     reads: int | None = None  # how many of the inputs are needed at inference
 
     def effective(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
         """The attributes that bear on the result, each of the kind that its default shows."""
-        kept = {key: x for key, x in attributes.items() if key not in _WITHOUT_EFFECT + self.ignores}
+        idle = {*_WITHOUT_EFFECT, *self.ignores.split()}
+        kept = {key: x for key, x in attributes.items() if key not in idle}
         for key, value in kept.items():
             default = getattr(self.signature.parameters.get(key), "default", None)
             if isinstance(default, bool) and value not in (0, 1):
@@ -42,16 +37,7 @@ class Converter(Checked):
 
 
 CONVERTERS: dict[str, Converter] = {}
-
-
-def operator(*names: str, ignores: str = "", reads: int | None = None) -> Callable[[Callback], Callback]:
-    def register(function: Callback) -> Callback:
-        for name in names:
-            assert name not in CONVERTERS, name
-            CONVERTERS[name] = Converter(function, tuple(ignores.split()), reads)
-        return function
-
-    return register
+operator = registrar(CONVERTERS, Converter)
 
 
 def listed(value: Any) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ from rnnc._importers.mxnet import elements
 from rnnc._importers.mxnet.open_axes import OpenAxes
 from rnnc._importers.mxnet.registry import CONVERTERS, listed
 from rnnc._importers.mxnet.symbol import Entry, Graph, Node, with_bodies
-from rnnc._importers.operators import Checked, converting, unsupported
+from rnnc._importers.operators import Checked, Missing, converting, unsupported
 from rnnc._trace import Tensor
 
 Body = Callable[[Sequence[Tensor]], list[Tensor]]  # a converter takes its bodies before its inputs
@@ -63,11 +63,8 @@ class Walker:
             inputs = [self.find(entry) for entry in reads(node)]
             given = self._apply(node, inputs)
             results = [t.as_tensor(y) for y in (given if isinstance(given, tuple | list) else [given])]
-            return (
-                results
-                if node.graphs or _users_converter(node)
-                else elements.inherited(node, inputs, results)
-            )
+            keeps_types = node.graphs or _users_converter(node)
+            return results if keeps_types else elements.inherited(node, inputs, results)
 
     def _apply(self, node: Node, inputs: list[Tensor]) -> Any:
         arguments = [*(partial(self._run_body, graph) for graph in node.graphs), *inputs]
@@ -102,16 +99,13 @@ def has_open_axes(nodes: Iterable[Node]) -> bool:
 
 def refuse_unsupported(nodes: Iterable[Node]) -> None:
     """Lists every operator that has no converter."""
-    missing: dict[str, list[Node]] = {}
-    for node in with_bodies(nodes):
-        if not (node.is_variable or node.op in CONVERTERS or _users_converter(node)):
-            missing.setdefault(_key(node), []).append(node)
+    missing = [
+        Missing(_key(node), node.name, len(node.inputs), _users_attributes(node))
+        for node in with_bodies(nodes)
+        if not (node.is_variable or node.op in CONVERTERS or _users_converter(node))
+    ]
     if missing:
-        names = {key: [node.name for node in found] for key, found in missing.items()}
-        first = next(iter(missing.values()))[0]
-        raise unsupported(
-            "MXNet", names, "before them with outputs=", len(first.inputs), _users_attributes(first)
-        )
+        raise unsupported("MXNet", missing)
 
 
 def _key(node: Node) -> str:

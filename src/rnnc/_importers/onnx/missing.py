@@ -7,7 +7,7 @@ from rnnc._errors import UnsupportedError
 from rnnc._importers import custom
 from rnnc._importers.onnx.model import Model, Node
 from rnnc._importers.onnx.registry import CONVERTERS
-from rnnc._importers.operators import unsupported
+from rnnc._importers.operators import Missing, unsupported
 
 
 def custom_converter(node: Node) -> Callable[..., Any] | None:
@@ -17,19 +17,18 @@ def custom_converter(node: Node) -> Callable[..., Any] | None:
 
 def missing_converters(model: Model, nodes: Iterable[Node]) -> UnsupportedError | None:
     """An error that lists every operator among `nodes` that has no converter."""
-    missing: dict[str, list[Node]] = {}
-    for node in model.walk(nodes):
+    missing = [
+        Missing(node.key, node.name, len(node.inputs), node.attributes)
+        for node in model.walk(nodes)
         if not (
             node.key in CONVERTERS or (node.key, node.overload) in model.functions or custom_converter(node)
-        ):
-            missing.setdefault(node.key, []).append(node)
+        )
+    ]
     if not missing:
         return None
-    if any(key.startswith("com.microsoft.nchwc.") for key in missing):
+    if any(node.key.startswith("com.microsoft.nchwc.") for node in missing):
         return UnsupportedError(
             "ONNX Runtime has laid this model out for one processor (com.microsoft.nchwc); "
             "compile the original, or one saved with ORT_ENABLE_EXTENDED or less"
         )
-    first = next(iter(missing.values()))[0]
-    names = {key: [node.name for node in found] for key, found in missing.items()}
-    return unsupported("ONNX", names, "before them with outputs=", len(first.inputs), first.attributes)
+    return unsupported("ONNX", missing)

@@ -1,21 +1,22 @@
 """From a model and the user's options to a program."""
 
-import difflib
 from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
 
 from rnnc import _trace as t
-from rnnc._errors import InputError, UnsupportedError
+from rnnc._errors import UnsupportedError
 from rnnc._importers import sizes
+from rnnc._importers.inputs import inputs_of
 from rnnc._importers.onnx import values
 from rnnc._importers.onnx.missing import missing_converters
 from rnnc._importers.onnx.model import Graph, Model, read_model
 from rnnc._importers.onnx.scope import Scope
 from rnnc._importers.onnx.values import Item, Typed
+from rnnc._importers.operators import unknown_output
 from rnnc._importers.options import Options
-from rnnc._importers.signature import Axis, Declared, check_names, example_arrays, pinned_arrays, signature
+from rnnc._importers.signature import Axis, Declared, check_names, example_arrays
 from rnnc._ir.graph import IllTypedError
 from rnnc._ir.program import Branch, Port, Program
 from rnnc._trace import Tensor
@@ -54,12 +55,9 @@ def _traced(model: Model, wanted: dict[str, str], options: Options) -> Program:
     unused = [] if options.outputs is None else [name for name in required if name not in read]
     examples = example_arrays(options.example, required, [*options.pin, *unused])
     infos = {info.name: info for info in model.inputs}
-    pinned = pinned_arrays([_declared(infos[name]) for name in options.pin], options.pin)
-    inputs = [_declared(infos[name]) for name in required if name not in pinned and name not in unused]
-    names = [item.name for item in inputs]
-    given = signature(
-        inputs, {name: options.shapes[name] for name in names if name in options.shapes}, examples
-    )
+    needed = dict.fromkeys([*(name for name in required if name not in unused), *options.pin])
+    inputs = inputs_of([_declared(infos[name]) for name in needed], options, examples)
+    names, given, pinned = inputs.names, inputs.signature, inputs.pinned
     results: list[Typed] = []
 
     def function(*tensors: Tensor) -> Sequence[Tensor]:
@@ -68,9 +66,8 @@ def _traced(model: Model, wanted: dict[str, str], options: Options) -> Program:
             element = _tensor_type(infos[name]).elem_type
             arguments[name] = Typed(x, element) if element else values.like(x)
         with sizes.symbolic_evaluation():
-            items = Scope.outermost(model, current().sizes.opened).run(
-                graph, arguments, list(wanted.values())
-            )
+            scope = Scope.outermost(model, current().sizes.opened)
+            items = scope.run(graph, arguments, list(wanted.values()))
         results[:] = [values.expect_tensor(y, f"the output {name!r}") for name, y in zip(wanted, items)]
         return results
 
@@ -88,9 +85,9 @@ def _traced(model: Model, wanted: dict[str, str], options: Options) -> Program:
     return Program(
         traced,
         guards,
-        tuple(Port(name, dtype.name) for name, dtype in zip(names, given.dtypes)),
+        inputs.ports,
         tuple(Port(name, values.port_dtype(y.element).name) for name, y in zip(wanted, results)),
-        Branch("dict", tuple(range(len(names))), tuple(names)),
+        inputs.arguments,
         0 if len(wanted) == 1 else Branch("tuple", tuple(range(len(wanted)))),
     )
 
@@ -108,13 +105,8 @@ def _chosen_outputs(graph: Graph, chosen: Sequence[str] | None) -> dict[str, str
         elif given:
             wanted.update(zip(given, given))
         else:
-            near = difflib.get_close_matches(
-                name, sorted(map(str, tensors | {node.name for node in graph.nodes}))
-            )
-            raise InputError(
-                f"outputs= names {name!r}, which is no tensor or node of the main graph; "
-                + (f"similar names are {near}" if near else f"the model's outputs are {list(graph.outputs)}")
-            )
+            known = tensors | {node.name for node in graph.nodes}
+            raise unknown_output(name, map(str, known), lambda: graph.outputs)
     return wanted
 
 

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rnnc import _trace as t
-from rnnc._errors import FormatError, RnncError, UnsupportedError
+from rnnc._errors import FormatError, UnsupportedError
 from rnnc._importers import custom, sizes
 from rnnc._importers.loops import Step
 from rnnc._importers.onnx import learned
-from rnnc._importers.onnx.history import History
+from rnnc._importers.onnx.growth import History
 from rnnc._importers.onnx.missing import custom_converter
 from rnnc._importers.onnx.model import Function, Graph, Model, Node, Reference, Weight
 from rnnc._importers.onnx.registry import CONVERTERS
 from rnnc._importers.onnx.schemas import check_against_schema
 from rnnc._importers.onnx.values import Item, TensorList, like
-from rnnc._importers.operators import Checked
+from rnnc._importers.operators import Checked, converting
 from rnnc._importers.weights import are_kept_apart
 from rnnc._ir import limits
 from rnnc._ir.dims import Dim
@@ -27,10 +27,6 @@ from rnnc._trace import Tensor
 _DEEPEST_CALL = 32
 # Functions, dry runs and unrolling trace a node many times. Nested, they would do so without end.
 _FREE_VISITS, _VISITS_PER_NODE = 50_000, 1_000
-
-
-class MissingConverterError(UnsupportedError):
-    """Stops the trace; the importer then lists every such operator."""
 
 
 @dataclass(frozen=True)
@@ -85,33 +81,24 @@ class Scope:
             raise limits.LimitError(
                 "its functions, loops and branches expand past rnnc's limit; flatten them"
             )
-        try:
-            with t.layer(name):
-                inputs = [self._find(source) for source in node.inputs]
-                if are_kept_apart():
-                    inputs = learned.operands(node.op, node.inputs, [self.items.get(x) for x in node.inputs])
-                while inputs and not node.inputs[len(inputs) - 1]:
-                    inputs.pop()
-                given = self._apply(node, inputs)
-                results = list(given) if isinstance(given, tuple | list) else [given]
-                if any(node.outputs[len(results) :]):
-                    raise UnsupportedError(
-                        f"it has {len(node.outputs)} outputs, but only {len(results)} are computed"
-                    )
-                for output, y in zip(node.outputs, results):
-                    if not isinstance(y, TensorList | None):
-                        y = like(y if isinstance(y, Tensor) else t.as_tensor(y), inputs)
-                        y = like(sizes.simplified(y), [y])
-                    self.items[output] = y
-        except MissingConverterError:
-            raise
-        except RnncError as error:
-            raise type(error)(f"{node.op} node {name!r}: {error}") from error.__cause__
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-            raise FormatError(
-                f"{node.op} node {name!r}: its inputs and attributes do not fit the operator ({error}); "
-                "check the model with onnx.checker"
-            ) from error
+        with converting(node.op, name, "check the model with onnx.checker"):
+            inputs = [self._find(source) for source in node.inputs]
+            if are_kept_apart():
+                inputs = learned.operands(node.op, node.inputs, [self.items.get(x) for x in node.inputs])
+            while inputs and not node.inputs[len(inputs) - 1]:
+                inputs.pop()
+            given = self._apply(node, inputs)
+            results = list(given) if isinstance(given, tuple | list) else [given]
+            if any(node.outputs[len(results) :]):
+                raise UnsupportedError(
+                    f"it has {len(node.outputs)} outputs, but its converter returned {len(results)}; "
+                    "register one that returns them all with rnnc.converter"
+                )
+            for output, y in zip(node.outputs, results):
+                if not isinstance(y, TensorList | None):
+                    y = like(y if isinstance(y, Tensor) else t.as_tensor(y), inputs)
+                    y = like(sizes.simplified(y), [y])
+                self.items[output] = y
 
     def _apply(self, node: Node, inputs: list[Item]) -> Any:
         attributes = {
@@ -122,17 +109,18 @@ class Scope:
         if inputs and isinstance(inputs[0], History):
             return inputs[0].read(node.key, inputs[1:], attributes)
         if (function := custom_converter(node)) is not None:
-            return _call_custom(function, inputs, attributes, node.outputs)
+            arrays = {key: x.array if isinstance(x, Weight) else x for key, x in attributes.items()}
+            return custom.call(Checked(function), inputs, arrays)
         call = Call(node, self, attributes)
         if (local := self.model.functions.get((node.key, node.overload))) is not None:
             return call.inline(local, inputs)
         if node.key not in CONVERTERS:
-            raise MissingConverterError
+            raise UnsupportedError("it has no converter")  # the importer then lists every such operator
         converter = CONVERTERS[node.key]
         if not node.domain:
             check_against_schema(node.op, call.opset, len(inputs), attributes)
         if not converter.takes_lists and any(isinstance(x, TensorList) for x in inputs):
-            raise UnsupportedError("it is given a sequence, where only a tensor is supported")
+            raise UnsupportedError("it is given a sequence, not a tensor; join that with ConcatFromSequence")
         arguments = [call, *inputs] if "call" in converter.signature.parameters else inputs
         return converter(arguments, converter.float32_defaults | attributes)
 
@@ -171,17 +159,3 @@ class Call:
         return scope.run(
             function.body, {**dict.fromkeys(function.body.inputs), **dict(zip(function.body.inputs, inputs))}
         )
-
-
-def _call_custom(
-    function: Callable[..., Any],
-    inputs: Sequence[Item],
-    attributes: Mapping[str, Any],
-    outputs: Sequence[str],
-) -> Any:
-    arrays = {key: value.array if isinstance(value, Weight) else value for key, value in attributes.items()}
-    results = custom.call(Checked(function), inputs, arrays)
-    count = len(results) if isinstance(results, tuple | list) else 1
-    if any(outputs[count:]):
-        raise UnsupportedError(f"it has {len(outputs)} outputs, but its converter returned {count}")
-    return results

@@ -127,8 +127,8 @@ def as_floats(x: Tensor) -> Tensor:
 
 def expect_tensor(item: Item, what: str) -> Typed:
     if not isinstance(item, Typed):
-        kind = "an empty optional" if item is None else "a sequence"
-        raise UnsupportedError(f"{what} is {kind}, where only a tensor is supported")
+        kind = "an empty optional; fill it" if item is None else "a sequence; join it with ConcatFromSequence"
+        raise UnsupportedError(f"{what} must be a tensor, but is {kind}")
     return item
 
 

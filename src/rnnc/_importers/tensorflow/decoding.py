@@ -101,7 +101,7 @@ class Library:
     def _result(self, proto: Any, label: str, index: int) -> Ref:
         """Inside a function, a result goes by the name that its operator gives it."""
         if proto.op in CONVERTERS:
-            labels = CONVERTERS[proto.op].results
+            labels = CONVERTERS[proto.op].results.split()
             return Ref(proto.name, labels.index(label) if labels else index)
         if proto.op in ("Switch", "RefSwitch", "Merge", "RefMerge"):
             return Ref(proto.name, int(label in ("output_true", "value_index")))

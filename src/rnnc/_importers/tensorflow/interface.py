@@ -1,6 +1,5 @@
 """Which tensors of a model are its inputs and outputs."""
 
-import difflib
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rnnc._errors import InputError, UnsupportedError
+from rnnc._importers.operators import unknown_output
 from rnnc._importers.tensorflow.arrays import BOOL, INT64, Element, element_of, shape_of
 from rnnc._importers.tensorflow.decoding import ref_of
 from rnnc._importers.tensorflow.graph import Function, Node, Ref
@@ -95,15 +95,7 @@ def _outputs(model: Model, chosen: Sequence[str] | None) -> tuple[Any, dict[str,
         elif ref_of(name).node in model.nodes:
             outputs[name] = ref_of(name)
         else:
-            near = difflib.get_close_matches(name, [*results, *signatures, *model.nodes])
-            raise InputError(
-                f"outputs= names {name!r}, which is no tensor, node or signature of the model; "
-                + (
-                    f"similar names are {near}"
-                    if near
-                    else f"it ends in {list(results or _ends(model))[:20]}"
-                )
-            )
+            raise unknown_output(name, [*results, *signatures, *model.nodes], lambda: results or _ends(model))
     return signature, outputs
 
 

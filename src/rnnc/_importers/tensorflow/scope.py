@@ -9,7 +9,7 @@ from typing import Any
 from rnnc._errors import FormatError, UnsupportedError
 from rnnc._importers import custom, sizes
 from rnnc._importers.loops import Step
-from rnnc._importers.operators import converting, unsupported
+from rnnc._importers.operators import Missing, converting, unsupported
 from rnnc._importers.tensorflow import values
 from rnnc._importers.tensorflow.arrays import Stored
 from rnnc._importers.tensorflow.graph import Function, Node, Ref
@@ -132,17 +132,15 @@ def custom_converter(node: Node) -> Callable[..., Any] | None:
 
 def missing_converters(model: Model, function: Function) -> UnsupportedError | None:
     """An error that lists every operator that the results depend on and that has no converter."""
-    missing: dict[str, dict[Node, None]] = {}
-    for node in _reached(model, function, range(len(function.results)), set()):
-        if not (node.op in CONVERTERS or node.op in model.library or custom_converter(node)):
-            missing.setdefault(node.op, {})[node] = None
-    if not missing:
-        return None
-    names = {op: [node.name for node in nodes] for op, nodes in missing.items()}
-    first = next(iter(next(iter(missing.values()))))
-    attributes = [key for key in first.attributes if not Converter(lambda: None).ignores(key)]
-    cut = "before them with outputs= or after them with shapes="
-    return unsupported("TensorFlow", names, cut, len(first.inputs), attributes)
+    blank = Converter(lambda: None)
+    missing = [
+        Missing(
+            node.op, node.name, len(node.inputs), (key for key in node.attributes if not blank.ignores(key))
+        )
+        for node in dict.fromkeys(_reached(model, function, range(len(function.results)), set()))
+        if not (node.op in CONVERTERS or node.op in model.library or custom_converter(node))
+    ]
+    return unsupported("TensorFlow", missing, " or after them with shapes=") if missing else None
 
 
 def _reached(model: Model, function: Function, ports: Collection[int], seen: set[Any]) -> Iterator[Node]:

@@ -40,7 +40,7 @@ class TensorList(Handle):
     writes: tuple[Write, ...] = ()
     grows: bool = False  # a write beyond the end lengthens it
     gatherer: object = None  # inside a loop that has left the earlier items outside: its key for the list
-    refusal = "a list, where only a tensor is supported"
+    refusal = "a list, where only a tensor is supported; stack() it first"
 
     @property
     def item_shape(self) -> Shape:

@@ -8,12 +8,11 @@ import numpy as np
 
 from rnnc import _trace as t
 from rnnc._errors import UnsupportedError
-from rnnc._importers import casts, sizes
+from rnnc._importers import casts
 from rnnc._importers.tensorflow.arrays import BOOL, DOUBLE, FLOAT, INT32, Element, port_dtype
 from rnnc._ir.dims import Dim
 from rnnc._ir.types import Array, DType
 from rnnc._trace import Operand, Tensor
-from rnnc._trace.tensor import unstretched
 
 _PLAIN = {t.BOOL: BOOL, t.INT: INT32, t.FLOAT: FLOAT, t.DOUBLE: DOUBLE}
 
@@ -35,7 +34,7 @@ class Typed(Tensor):
 class Handle:
     """Anything but a tensor of numbers."""
 
-    refusal = "a resource, where only a tensor is supported"
+    refusal = "a resource, where only a tensor is supported; cut the graph before it with outputs="
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +47,7 @@ class Text(Handle):
 class Complex(Handle):
     real: Tensor
     imaginary: Tensor
-    refusal = "complex, and only its slices, products, exponential, magnitude and parts are supported"
+    refusal = "complex, which rnnc can only slice, multiply or exponentiate; take tf.abs or its parts first"
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,9 +98,3 @@ def element_for(dtype: np.dtype[Any]) -> Element:
 def wrapped(x: Tensor, element: Element) -> Typed:
     """`x` as `element`. Integers that do not fit wrap round."""
     return Typed(casts.cast(x, element) if port_dtype(element).kind in "iu" else x, element)
-
-
-def is_all(x: Tensor, size: Dim) -> bool:
-    """Whether every element is known to equal `size`."""
-    found = sizes.elements_of(unstretched(x))
-    return found is not None and all(item == size for item in found)

@@ -2,17 +2,19 @@
 
 import math
 import operator as python
+import re
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
 from rnnc import _trace as t
+from rnnc._importers.elementwise import UNARY
 from rnnc._importers.gradients import detached
 from rnnc._importers.layers import selu
 from rnnc._importers.mxnet.elements import wrapped_like
 from rnnc._importers.mxnet.registry import as_type, number_like, operator, single
 from rnnc._importers.operators import choice
-from rnnc._library import activations, special, trigonometry
+from rnnc._library import activations, special
 from rnnc._library.norms import per_channel
 from rnnc._trace import Tensor
 
@@ -40,28 +42,16 @@ def _rint(x: Tensor) -> Tensor:
 
 
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
+    **{re.sub("^a", "arc", name.lower()): function for name, function in UNARY.items()},
     "_copy identity make_loss": lambda x: x,
     "BlockGrad stop_gradient": detached,
     "abs": abs,
-    "arccos": trigonometry.acos,
-    "arccosh": trigonometry.acosh,
-    "arcsin": trigonometry.asin,
-    "arcsinh": trigonometry.asinh,
-    "arctan": t.atan,
-    "arctanh": trigonometry.atanh,
     "cbrt": _cbrt,
-    "ceil": t.ceil,
-    "cos": t.cos,
-    "cosh": trigonometry.cosh,
     "degrees": lambda x: x * (180 / math.pi),
-    "erf": t.erf,
     "exp": t.exp,
-    "expm1": t.expm1,
     "fix trunc": t.trunc,
     "floor": t.floor,
-    "log": t.log,
     "log10": special.log10,
-    "log1p": t.log1p,
     "log2": special.log2,
     "logical_not": lambda x: x == 0,
     "negative": python.neg,
@@ -69,19 +59,11 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "radians": lambda x: x * (math.pi / 180),
     "rcbrt": lambda x: 1 / _cbrt(x),
     "reciprocal": lambda x: 1 / x,
-    "relu": t.relu,
     "rint": _rint,
     "round": _round,
     "rsqrt": lambda x: 1 / t.sqrt(x),
-    "sigmoid": t.sigmoid,
     "sign": lambda x: t.where(x == x, t.sign(x), 0),
-    "sin": t.sin,
-    "sinh": trigonometry.sinh,
-    "softsign": activations.softsign,
-    "sqrt": t.sqrt,
     "square": lambda x: x * x,
-    "tan": trigonometry.tan,
-    "tanh": t.tanh,
     "zeros_like": lambda x: t.zeros(x.shape, x.dtype),
     "_contrib_div_sqrt_dim": lambda x: x / t.sqrt(t.as_tensor(x.shape[-1], x.dtype)),
 }

@@ -49,7 +49,7 @@ def branch(
         chosen = t.cond(condition, lambda: traced(then_branch), lambda: traced(else_branch))
     except UnsupportedError as error:
         raise type(error)(f"{error}. If an input picks the branch, make it a constant with pin=") from None
-    return [Typed(y, result.element) for y, result in zip(chosen, results)]
+    return _retyped(chosen, results)
 
 
 def _tensors(scope: Scope, graph: Graph) -> list[Typed]:

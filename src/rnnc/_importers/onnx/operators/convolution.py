@@ -7,6 +7,7 @@ from typing import Any
 
 from rnnc import _trace as t
 from rnnc._errors import FormatError
+from rnnc._importers.layers import same_padding
 from rnnc._importers.onnx.registry import operator
 from rnnc._importers.onnx.scope import Call
 from rnnc._importers.onnx.values import INT64, Typed
@@ -68,10 +69,7 @@ class Sliding:
         """The arguments of the library's convolution and pooling."""
         padding = self.pads
         if self.auto_pad.startswith("SAME"):
-            padding = [
-                self.halves(dims.maximum((dims.ceildiv(size, stride) - 1) * stride + span - size, 0))
-                for size, stride, span in zip(x.shape[2:], self.strides, self.spans)
-            ]
+            padding = [self.halves(sum(pair)) for pair in same_padding(x.shape[2:], self.spans, self.strides)]
         return {"strides": self.strides, "dilations": self.dilations, "padding": padding}
 
 

@@ -7,6 +7,7 @@ from functools import reduce
 from rnnc import _trace as t
 from rnnc._errors import UnsupportedError
 from rnnc._importers import casts, scaled_sizes, sizes
+from rnnc._importers.elementwise import UNARY
 from rnnc._importers.onnx import values
 from rnnc._importers.onnx.registry import operator
 from rnnc._importers.onnx.scope import Call
@@ -14,44 +15,24 @@ from rnnc._importers.onnx.values import Typed, wrapped
 from rnnc._importers.operators import choice
 from rnnc._importers.symbolic import is_pure
 from rnnc._ir import dims
-from rnnc._library import activations, trigonometry
+from rnnc._library import activations
 from rnnc._trace import Operand, Tensor
 
 _UNARY: dict[str, Callable[[Typed], Tensor]] = {
+    **UNARY,
     "Abs": lambda x: wrapped(abs(x), x.element),
-    "Acos": lambda x: trigonometry.acos(x),
-    "Acosh": lambda x: trigonometry.acosh(x),
-    "Asin": lambda x: trigonometry.asin(x),
-    "Asinh": lambda x: trigonometry.asinh(x),
-    "Atan": t.atan,
-    "Atanh": lambda x: trigonometry.atanh(x),
     "BitwiseNot": lambda x: wrapped(~x, x.element),
-    "Ceil": t.ceil,
-    "Cos": t.cos,
-    "Cosh": lambda x: trigonometry.cosh(x),
-    "Erf": t.erf,
     "Exp": t.exp,
-    "Expm1": t.expm1,
     "Floor": t.floor,
     "HardSwish": lambda x: x * activations.hard_sigmoid(x, 1 / 6),
     "IsNaN": lambda x: x != x,
-    "Log": t.log,
-    "Log1p": t.log1p,
     "Mish": lambda x: x * t.tanh(activations.softplus(x)),
     "Neg": lambda x: wrapped(-x, x.element),
     "Not": lambda x: ~x,
     "Reciprocal": lambda x: 1 / x,
-    "Relu": t.relu,
     "Round": t.round,
-    "Sigmoid": t.sigmoid,
     "Sign": t.sign,
-    "Sin": t.sin,
-    "Sinh": lambda x: trigonometry.sinh(x),
     "Softplus": activations.softplus,
-    "Softsign": activations.softsign,
-    "Sqrt": t.sqrt,
-    "Tan": lambda x: trigonometry.tan(x),
-    "Tanh": t.tanh,
     "com.microsoft.Gelu": lambda x: activations.gelu(x),
 }
 

@@ -47,7 +47,7 @@ def expand_definition(call: Call, *inputs: Typed | None, **attributes: Any) -> l
             schema.since_version, proto.SerializeToString(), [type.SerializeToString() for type in types]
         )
     if not body:
-        raise UnsupportedError("ONNX gives no definition of it for these inputs and attributes")
+        raise UnsupportedError("ONNX does not define it for these inputs; give it one with rnnc.converter")
     function = read_function(onnx.FunctionProto.FromString(body))
     defaults = {
         name: item.default_value for name, item in schema.attributes.items() if item.default_value.type

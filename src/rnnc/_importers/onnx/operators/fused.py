@@ -6,31 +6,19 @@ from typing import Any
 from rnnc import _trace as t
 from rnnc._importers.onnx.operators.convolution import conv
 from rnnc._importers.onnx.operators.reductions import gemm
-from rnnc._importers.onnx.registry import CONVERTERS, operator
+from rnnc._importers.onnx.registry import CONVERTERS, Converter, operator
 from rnnc._importers.onnx.values import Typed, like
 from rnnc._importers.operators import choice
 from rnnc._library import activations, norms
 from rnnc._trace import Tensor
 
-# The attributes that each activation's parameters stand for, in order.
-_PARAMETERS = {
-    "Clip": ("min", "max"),
-    "Elu": ("alpha",),
-    "HardSigmoid": ("alpha", "beta"),
-    "HardSwish": (),
-    "LeakyRelu": ("alpha",),
-    "Relu": (),
-    "Selu": ("alpha", "gamma"),
-    "Sigmoid": (),
-    "Softplus": (),
-    "Softsign": (),
-    "Tanh": (),
-    "ThresholdedRelu": ("alpha",),
-}
+_ACTIVATIONS = (
+    "Clip Elu HardSigmoid HardSwish LeakyRelu Relu Selu Sigmoid Softplus Softsign Tanh ThresholdedRelu"
+)
 
 
-def _activated(y: Tensor, activation: str, **attributes: float) -> Tensor:
-    return CONVERTERS[choice("activation", activation, *_PARAMETERS)].function(like(y), **attributes)
+def _activation(name: str) -> Converter:
+    return CONVERTERS[choice("activation", name, *_ACTIVATIONS.split())]
 
 
 @operator("com.microsoft.FusedConv")
@@ -48,15 +36,16 @@ def fused_conv(
     y = y if added is None else y + added
     if not activation:
         return y
-    names = _PARAMETERS[choice("activation", activation, *_PARAMETERS)]
-    return _activated(y, activation, **dict(zip(names, activation_params)))
+    converter = _activation(activation)
+    _, *names = converter.signature.parameters  # in the order of `activation_params`
+    return converter.function(like(y), **dict(zip(names, activation_params)))
 
 
 @operator("com.microsoft.FusedGemm")
 def fused_gemm(a: Typed, b: Tensor, c: Tensor | None = None, *, activation: str, **attributes: Any) -> Tensor:
     own = [key for key in attributes if key.startswith("activation_")]
     parameters = {key.removeprefix("activation_"): attributes.pop(key) for key in own}
-    return _activated(gemm(a, b, c, **attributes), activation, **parameters)
+    return _activation(activation).function(like(gemm(a, b, c, **attributes)), **parameters)
 
 
 @operator("com.microsoft.FusedMatMul")

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rnnc import _trace as t
-from rnnc._errors import UnsupportedError
+from rnnc._errors import FormatError, UnsupportedError
 from rnnc._importers import sizes
 from rnnc._importers.loops import merged
 from rnnc._importers.onnx.model import Graph
@@ -23,6 +23,7 @@ from rnnc._importers.onnx.values import (
 from rnnc._importers.operators import result_count
 from rnnc._importers.symbolic import is_pure
 from rnnc._ir import dims
+from rnnc._ops.rules import replaced
 from rnnc._trace import Tensor
 
 
@@ -60,10 +61,7 @@ def split(x: Typed, split: Tensor | None = None, *, axis: int = 0, keepdims: int
         widths = sizes.sizes_of(split, "the sizes of the parts")
         if split.known is None or not (split.known == 1).all():
             return TensorList(tuple(Typed(part, x.element) for part in t.split(x, widths, axis)))
-        x = Typed(
-            t.with_shape(x, [len(widths) if a == axis else None for a in range(x.ndim)], "it is split"),
-            x.element,
-        )
+        x = x.holding(t.with_shape(x, replaced(x.shape, axis, len(widths)), "it is split"))
     width = 1 if split is None or split.ndim else sizes.size_of(split, "the size of a part")
     # The specification ignores `keepdims` beside a size. ONNX Runtime does not, and PyTorch relies on that.
     if width == 1 and not keepdims and (split is None or not split.ndim):
@@ -72,9 +70,7 @@ def split(x: Typed, split: Tensor | None = None, *, axis: int = 0, keepdims: int
     rest = size - count * width
     if not isinstance(rest, int) and t.hint(rest) is None:
         t.require_equal(rest, 0, "the axis is split into equal parts")
-    whole = t.reshape(
-        t.narrow(x, axis, 0, count * width), [*x.shape[:axis], count, width, *x.shape[axis + 1 :]]
-    )
+    whole = t.reshape(t.narrow(x, axis, 0, count * width), replaced(x.shape, axis, count, width))
     parts: list[Typed | Stack] = [Stack(Typed(t.moveaxis(whole, axis, 0), x.element))]
     if t.hint(rest) is not None and t.decide(rest, 1, "a shorter part is left over"):
         parts.append(Typed(t.narrow(x, axis, count * width, rest), x.element))
@@ -146,7 +142,7 @@ def _joined(parts: list[Typed | Stack], axis: int, new_axis: bool) -> Typed:
         return t.expand_dims(part, axis) if new_axis else part
 
     if not parts:
-        raise UnsupportedError("the sequence is empty")
+        raise UnsupportedError("it joins an empty sequence, which has no shape; put an item in it first")
     first = parts[0].items if isinstance(parts[0], Stack) else parts[0]
     return Typed(t.concatenate([block(part) for part in parts], axis), first.element)
 
@@ -165,5 +161,5 @@ def _listed(items: TensorList) -> list[Typed]:
 def _checked(position: Tensor | None, count: int, last: int) -> int:
     index = last if position is None else sizes.integer_of(position, "the position")
     if not -count <= index <= last or last < 0:
-        raise UnsupportedError(f"position {index} is outside a sequence of {count} items")
+        raise FormatError(f"position {index} is outside a sequence of {count} items")
     return index

@@ -13,9 +13,8 @@ from rnnc import _trace as t
 from rnnc._errors import FormatError, UnsupportedError
 from rnnc._importers import sizes
 from rnnc._importers.loops import ENDLESS, MOST_STEPS, States, Step, Walk
-from rnnc._importers.onnx.history import History
+from rnnc._importers.onnx.growth import Growth, History, gain, grown, growth_of, history_of, passes_on
 from rnnc._importers.onnx.model import Graph
-from rnnc._importers.onnx.operators.growth import Growth, gain, grown, growth_of, history_of, passes_on
 from rnnc._importers.onnx.registry import operator
 from rnnc._importers.onnx.scope import Call, Scope
 from rnnc._importers.onnx.values import BOOL, INT64, Item, ShapeChangeError, TensorList, Typed, expect_tensor
@@ -53,6 +52,7 @@ class Loop:
         with sizes.dry_run() as builder:
             trial = self._step(Step(builder, lambda walk: Tensor(walk.source).known is None), states)
             trips = trial.step.trips(trial.condition, least=1)
+        # The loop is `counted` if sizes alone decide its steps, and `capped` if only `MOST_STEPS` bounds them.
         bounds, most = trips.bounds, ENDLESS if limit is None else sizes.scalar_of(limit)
         counted = not trips.tests and sizes.scalar_of(proceed) is True and is_pure(most)
         if limit is not None and not is_pure(most) and not trips.tests and not bounds:
@@ -198,7 +198,8 @@ def loop(
             few = isinstance(most, int) and most + len(peeled) <= _MOST_UNROLLED
             if sizes.scalar_of(proceed) is not True or not is_pure(most) or (peeled and not few):
                 raise UnsupportedError(
-                    f"{error}; keep its states at one size, or give the loop a small fixed count"
+                    f"its states cannot be carried from step to step ({error}); keep each at one size, "
+                    f"or give the loop a fixed count of at most {_MOST_UNROLLED}"
                 ) from None
         t.require_at_least(most, 1, "the first step settles the shapes of the loop's states")
         condition, *results = scope.run_body(

@@ -117,18 +117,21 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
     return t.cast(places == indexing.argmax(x, axis, keepdims=True), x.dtype)
 
 
-def _register(key: str, function: Callable[[Tensor, int], Tensor]) -> None:
-    @operator(key)
-    def along_axis(call: Call, x: Tensor, *, axis: int | None = None) -> Tensor:
-        """Before opset 13, it runs over `axis` and all later axes together."""
-        axis = t.axis_of(axis if axis is not None else 1 if call.opset < 13 else -1, x.ndim)
-        if call.opset >= 13:
-            return function(x, axis)
-        return t.reshape(
-            function(t.reshape(x, [*x.shape[:axis], dims.product(x.shape[axis:])]), axis), x.shape
-        )
+_OVER_ROWS: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "Softmax": activations.softmax,
+    "LogSoftmax": activations.log_softmax,
+    "Hardmax": _hardmax,
+}
 
 
-_register("Softmax", activations.softmax)
-_register("LogSoftmax", activations.log_softmax)
-_register("Hardmax", _hardmax)
+@operator(*_OVER_ROWS)
+def softmax(call: Call, x: Tensor, *, axis: int | None = None) -> Tensor:
+    usual = 1 if call.opset < 13 else -1
+    return over_rows(x, call.node.op, opset=call.opset, axis=usual if axis is None else axis)
+
+
+def over_rows(x: Tensor, op: str = "Softmax", *, opset: int, axis: int = -1) -> Tensor:
+    """Before opset 13, a row is `axis` and all later axes together."""
+    axis = t.axis_of(axis, x.ndim)
+    rows = x if opset >= 13 else t.reshape(x, [*x.shape[:axis], dims.product(x.shape[axis:])])
+    return t.reshape(_OVER_ROWS[op](rows, axis), x.shape)

@@ -11,6 +11,7 @@ from rnnc._errors import UnsupportedError
 from rnnc._importers.onnx import values
 from rnnc._importers.onnx.operators import convolution, recurrent
 from rnnc._importers.onnx.operators.indexing import reverse_sequence
+from rnnc._importers.onnx.operators.norms import over_rows
 from rnnc._importers.onnx.registry import operator
 from rnnc._importers.onnx.values import FLOAT, Typed, as_floats
 from rnnc._importers.operators import choice
@@ -205,12 +206,6 @@ def quantised_conv(
     return _requantised(sums * norms.per_channel(x_scale * weight_scale / scale, sums), zero)
 
 
-def _softmax(x: Tensor, *, opset: int, axis: int = -1) -> Tensor:
-    axis = t.axis_of(axis, x.ndim)
-    rows = x if opset >= 13 else t.reshape(x, [*x.shape[:axis], -1])
-    return t.reshape(activations.softmax(rows, axis), x.shape)
-
-
 def _channels_first(pool: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def call(x: Tensor, *, channels_last: int = 0, **attributes: Any) -> Tensor:
         choice("channels_last", channels_last, 0)
@@ -235,7 +230,7 @@ _register("Add", 2, lambda a, b: a + b)
 _register("Mul", 2, lambda a, b: a * b)
 _register("Sigmoid", 1, t.sigmoid)
 _register("LeakyRelu", 1, lambda x, alpha=0.01: activations.leaky_relu(x, alpha))
-_register("Softmax", 1, _softmax)
+_register("Softmax", 1, over_rows)
 _register("AveragePool", 1, _channels_first(convolution.average_pool))
 _register("GlobalAveragePool", 1, _channels_first(convolution.global_average_pool))
 

@@ -9,7 +9,6 @@ from rnnc._errors import FormatError, UnsupportedError
 from rnnc._importers import sizes
 from rnnc._importers.onnx.registry import operator
 from rnnc._importers.operators import choice
-from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 from rnnc._library import recurrent
 from rnnc._library.activations import Activation
@@ -138,8 +137,7 @@ def _needed_lengths(lengths: Tensor | None, x: Tensor) -> Tensor | None:
     if lengths is None:
         return None
     lengths = _for_each_row(t.with_shape(lengths, [None], "the lengths are a vector"), 0, x.shape[1])
-    found = sizes.elements_of(unstretched(lengths))
-    return None if found is not None and all(dims.equal(n, x.shape[0]) for n in found) else lengths
+    return None if sizes.is_all(lengths, x.shape[0]) else lengths
 
 
 def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
@@ -227,10 +225,8 @@ def rnn(
     **shared: Any,
 ) -> list[Tensor]:
     layer = Layer.read(x, recurrence.shape[-1], lengths, ("Tanh",), **shared)
-    weights, recurrences = (
-        layer.blocks(weight, [0], weight.shape[-1]),
-        layer.blocks(recurrence, [0], layer.hidden),
-    )
+    weights = layer.blocks(weight, [0], weight.shape[-1])
+    recurrences = layer.blocks(recurrence, [0], layer.hidden)
     biases = layer.optional(summed_halves(bias), [0])
 
     def cell(index: int, h: Tensor, **options: Any) -> list[Tensor]:

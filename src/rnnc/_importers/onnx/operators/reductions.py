@@ -7,6 +7,7 @@ from rnnc import _trace as t
 from rnnc._importers import sizes
 from rnnc._importers.layers import typed_mean
 from rnnc._importers.onnx.registry import operator
+from rnnc._importers.onnx.scope import Call
 from rnnc._importers.onnx.values import INT64, Typed, limits, wrapped
 from rnnc._importers.sizes import Integers
 from rnnc._ir import dims
@@ -55,28 +56,16 @@ for _key, _reduction in _REDUCTIONS.items():
     _register(_key, _reduction)
 
 
-def _first_nan_only(x: Tensor, axis: int, worst: float) -> Tensor:
+@operator("ArgMax", "ArgMin")
+def extreme_position(
+    call: Call, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Tensor:
     """ONNX Runtime keeps an element until another beats it, so a NaN wins only if it comes first."""
-    if not x.dtype.is_float:
-        return x
-    is_first = t.expand_dims(t.arange(x.shape[axis]) == 0, *range(1, x.ndim - t.axis_of(axis, x.ndim)))
-    return t.where((x == x) | is_first, x, worst)
-
-
-@operator("ArgMax")
-def argmax(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
-    return Typed(
-        indexing.argmax(_first_nan_only(x, axis, -math.inf), axis, bool(keepdims), bool(select_last_index)),
-        INT64,
-    )
-
-
-@operator("ArgMin")
-def argmin(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
-    return Typed(
-        indexing.argmin(_first_nan_only(x, axis, math.inf), axis, bool(keepdims), bool(select_last_index)),
-        INT64,
-    )
+    find, worst = (indexing.argmax, -math.inf) if call.node.op == "ArgMax" else (indexing.argmin, math.inf)
+    if x.dtype.is_float:
+        is_first = t.expand_dims(t.arange(x.shape[axis]) == 0, *range(1, x.ndim - t.axis_of(axis, x.ndim)))
+        x = t.where((x == x) | is_first, x, worst)
+    return Typed(find(x, axis, bool(keepdims), bool(select_last_index)), INT64)
 
 
 @operator("TopK")
@@ -86,18 +75,9 @@ def topk(x: Tensor, k: Tensor | int, *, axis: int = -1, largest: int = 1, sorted
     return [best, Typed(positions, INT64)]
 
 
-@operator("CumSum")
-def cumsum(x: Typed, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    return _running("add", x, axis, exclusive, reverse)
-
-
-@operator("CumProd")
-def cumprod(x: Typed, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    return _running("mul", x, axis, exclusive, reverse)
-
-
-def _running(function: str, x: Typed, axis: Tensor, exclusive: int, reverse: int) -> Tensor:
-    along = sizes.integer_of(axis, "the axis")
+@operator("CumSum", "CumProd")
+def running(call: Call, x: Typed, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    along, function = sizes.integer_of(axis, "the axis"), "add" if call.node.op == "CumSum" else "mul"
     y = indexing.cumsum(x, along, exclusive=bool(exclusive), reverse=bool(reverse), function=function)
     return wrapped(y, x.element)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rnnc import _trace as t
-from rnnc._importers.tensorflow import values
+from rnnc._importers import sizes
 from rnnc._importers.tensorflow.registry import operator
 from rnnc._importers.tensorflow.scope import Call
 from rnnc._library import recurrent
@@ -103,7 +103,7 @@ def _over_time(call: Call, cell: _Lstm, steps: Tensor, x: Tensor, c: Tensor, h: 
             t.with_shape(state, [x.shape[1], None], "a state has a row per sequence") for state in (c, h)
         ]
         _, stacks = t.scan(step, initial, [x])
-    if not values.is_all(steps, x.shape[0]):
+    if not sizes.is_all(steps, x.shape[0]):
         is_run = t.expand_dims(recurrent.length_mask(t.reshape(steps, [1]), x.shape[0]), -1)
         stacks = [t.where(is_run, y, 0) for y in stacks]
     return dict(zip(ports, stacks))

@@ -2,9 +2,9 @@
 
 from rnnc import _trace as t
 from rnnc._errors import UnsupportedError
+from rnnc._importers import sizes
 from rnnc._importers.operators import choice
 from rnnc._importers.packed import GATES, PackedLayers
-from rnnc._importers.tensorflow import values
 from rnnc._importers.tensorflow.registry import operator
 from rnnc._ir import dims
 from rnnc._library import recurrent
@@ -44,7 +44,7 @@ def cudnn_rnn(
         choice("input_mode", input_mode, "linear_input")
     if dropout and is_training and count > directions:
         raise UnsupportedError("it drops values between its layers at random; save the model for inference")
-    is_whole = lengths is None or values.is_all(lengths, x.shape[0])
+    is_whole = lengths is None or sizes.is_all(lengths, x.shape[0])
     mask = None if lengths is None or is_whole else recurrent.length_mask(lengths, x.shape[0], shortest=1)
     layers = PackedLayers(rnn_mode, count // directions, directions, hidden, num_proj if is_lstm else 0)
     x, *finals = layers.run(x, flat, states, mask)

@@ -11,6 +11,7 @@ import numpy as np
 
 from rnnc import _trace as t
 from rnnc._importers import casts, scaled_sizes, sizes
+from rnnc._importers.elementwise import UNARY
 from rnnc._importers.layers import floored_quotient, selu
 from rnnc._importers.operators import choice
 from rnnc._importers.symbolic import is_pure
@@ -21,51 +22,31 @@ from rnnc._importers.tensorflow.registry import operator
 from rnnc._importers.tensorflow.scope import Call
 from rnnc._importers.tensorflow.values import Complex, Item, Noise, Typed, wrapped
 from rnnc._ir import dims
-from rnnc._library import activations, special, trigonometry
+from rnnc._library import activations, special
 from rnnc._ops import Elementwise
 from rnnc._trace import Tensor
 
 _UNARY: dict[str, Callable[[Typed], Tensor]] = {
+    **UNARY,
     "Abs": lambda x: wrapped(abs(x), x.element),
-    "Acos": trigonometry.acos,
-    "Acosh": trigonometry.acosh,
-    "Asin": trigonometry.asin,
-    "Asinh": trigonometry.asinh,
-    "Atan": t.atan,
-    "Atanh": trigonometry.atanh,
-    "Ceil": t.ceil,
-    "Cos": t.cos,
-    "Cosh": trigonometry.cosh,
     "Elu": lambda x: activations.elu(x),
-    "Erf": t.erf,
     "Erfc": t.erfc,
-    "Expm1": t.expm1,
     "Inv": lambda x: 1 / x,
     "Invert": lambda x: wrapped(~x, x.element),
     "IsFinite": lambda x: abs(x) < math.inf,
     "IsInf": lambda x: abs(x) == math.inf,
     "IsNan": lambda x: x != x,
-    "Log": t.log,
-    "Log1p": t.log1p,
     "LogicalNot": lambda x: ~x,
     "Neg": lambda x: wrapped(-x, x.element),
     "Reciprocal": lambda x: 1 / x if x.dtype.is_float else t.trunc_divide(1, x),
-    "Relu": t.relu,
     "Relu6": lambda x: t.clip(x, 0, 6),
     "Rint": t.round,
     "Round": lambda x: t.round(x) if x.dtype.is_float else x,
     "Rsqrt": lambda x: 1 / t.sqrt(x),
     "Selu": lambda x: selu(x),
-    "Sigmoid": t.sigmoid,
     "Sign": t.sign,
-    "Sin": t.sin,
-    "Sinh": trigonometry.sinh,
     "Softplus": activations.softplus,
-    "Softsign": activations.softsign,
-    "Sqrt": t.sqrt,
     "Square": lambda x: wrapped(x * x, x.element),
-    "Tan": trigonometry.tan,
-    "Tanh": t.tanh,
 }
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from rnnc import _trace as t
 from rnnc._errors import UnsupportedError
 from rnnc._importers import sizes
+from rnnc._importers.loops import element_at, window
 from rnnc._importers.operators import choice
 from rnnc._importers.symbolic import is_pure
 from rnnc._importers.tensorflow.arrays import INT64
@@ -14,39 +15,10 @@ from rnnc._importers.tensorflow.operators.shaping import axis_in
 from rnnc._importers.tensorflow.registry import operator
 from rnnc._importers.tensorflow.scope import Call
 from rnnc._importers.tensorflow.values import Typed, wrapped
-from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 from rnnc._ir.graph import IllTypedError
 from rnnc._library import indexing
 from rnnc._trace import Tensor
-
-
-def element_at(call: Call, x: Tensor, axis: int, position: Tensor, wrap: bool) -> Tensor:
-    """`x` at one position along `axis`, without that axis."""
-    place = sizes.scalar_of(position)
-    if is_pure(place) and (ahead := dims.at_least(place, 0)) is not None and (ahead or wrap):
-        return t.squeeze(indexing.piece(x, axis, place if ahead else place + x.shape[axis], 1), axis)
-    item = _stepped(call, x, axis, place)
-    return t.take(x, t.reshape(position, ()), axis, wrap=wrap) if item is None else item
-
-
-def _stepped(call: Call, x: Tensor, axis: int, position: Dim) -> Tensor | None:
-    return None if call.scope.step is None else call.scope.step.read(x, axis, position)
-
-
-def _elements(x: Tensor) -> list[Dim]:
-    found = sizes.elements_of(x)
-    return sizes.sizes_of(x, "the bounds") if found is None else found
-
-
-def _window(call: Call, x: Tensor, axis: int, start: Tensor, count: Dim, stride: int = 1) -> Tensor:
-    """A slice whose start depends on data or on a loop's counter."""
-    if not is_pure(count) or stride < 1:
-        raise sizes.depends_on_data("the length of the slice")
-    if count == 1 and (item := _stepped(call, x, axis, sizes.scalar_of(start))) is not None:
-        return t.expand_dims(item, axis)
-    offsets = t.arange(dims.maximum(dims.ceildiv(count, stride), 0)) * stride
-    return t.take(x, start + offsets, axis, wrap=False, what="position")
 
 
 @operator(
@@ -68,9 +40,8 @@ def strided_slice(
     new_axis_mask: int = 0,
     shrink_axis_mask: int = 0,
 ) -> Tensor:
-    entries = list(
-        zip(_elements(begin), _elements(end), sizes.integers_of(strides, "the strides"), strict=True)
-    )
+    steps = sizes.integers_of(strides, "the strides")
+    entries = list(zip(sizes.bounds_of(begin), sizes.bounds_of(end), steps, strict=True))
     takes_axis = [not (ellipsis_mask | new_axis_mask) >> index & 1 for index in range(len(entries))]
     if sum(takes_axis) > x.ndim:
         raise IllTypedError(f"too many indices for {x.type}")
@@ -86,14 +57,14 @@ def strided_slice(
             None if mask >> index & 1 else at for mask, at in ((begin_mask, first), (end_mask, last))
         )
         if shrink_axis_mask >> index & 1:
-            x = t.expand_dims(element_at(call, x, axis, begin[index], wrap=True), axis)
+            x = t.expand_dims(element_at(call.scope.step, x, axis, begin[index]), axis)
         elif is_pure(start) and is_pure(stop):
             bounds = t.slice_bounds(x.shape[axis], start, stop, stride)
             x = indexing.piece(x, axis, *bounds) if stride == 1 else t.narrow(x, axis, *bounds, stride)
         elif start is None or stop is None:
             raise sizes.depends_on_data("the length of the slice")
         else:
-            x = _window(call, x, axis, begin[index], stop - start, stride)
+            x = window(call.scope.step, x, axis, begin[index], stop - start, stride)
     shape: list[Dim] = []
     for index, takes in enumerate(takes_axis):
         if not takes and not ellipsis_mask >> index & 1:
@@ -107,13 +78,13 @@ def strided_slice(
     "Slice", inert="Index", moves_elements=True, note="a start may depend on data, if the length does not"
 )
 def slice_axes(call: Call, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
-    entries = list(enumerate(zip(_elements(begin), _elements(size), x.shape, strict=True)))
+    entries = list(enumerate(zip(sizes.bounds_of(begin), sizes.bounds_of(size), x.shape, strict=True)))
     for axis, (start, count, whole) in sorted(entries, key=lambda entry: is_pure(entry[1][0])):
         count = whole - start if count == -1 else count
         if is_pure(start) and is_pure(count):
             x = indexing.piece(x, axis, start, count)
         else:
-            x = _window(call, x, axis, begin[axis], count)
+            x = window(call.scope.step, x, axis, begin[axis], count)
     return x
 
 
@@ -124,7 +95,7 @@ def gather(
     batch = batch_dims + positions.ndim if batch_dims < 0 else batch_dims
     along = batch if axis is None else axis_in(x, axis)
     if not positions.ndim:
-        return element_at(call, x, along, positions, wrap=False)
+        return element_at(call.scope.step, x, along, positions, wrap=False)
     if not batch:
         return indexing.gather(x, positions, along, wrap=False)
     y = gather_nd(t.moveaxis(x, along, batch), t.expand_dims(positions, -1), batch)

@@ -74,29 +74,23 @@ def conv(
     dilations: Sequence[int] = (1, 1, 1, 1),
 ) -> Tensor:
     layout = _Layout(data_format)
-    x, steps, gaps = (
-        layout.enter(x),
-        layout.spatial("strides", strides),
-        layout.spatial("dilations", dilations),
-    )
+    x = layout.enter(x)
+    steps, gaps = layout.spatial("strides", strides), layout.spatial("dilations", dilations)
     widths = layout.padding(padding, explicit_paddings, x.shape[2:], _spans(kernel.shape[:-2], gaps), steps)
     groups = x.shape[1] // kernel.shape[-2] if isinstance(x.shape[1], int) else 1
     groups = max(t.fix(groups, "it is the number of groups"), 1)
     weight = taps_last(kernel)
-    if x.ndim == 4 and (x.shape[2], weight.shape[2], widths[0]) == (1, 1, (0, 0)):  # a Conv1D
-        y = convolution.conv(
+    is_1d = x.ndim == 4 and (x.shape[2], weight.shape[2], widths[0]) == (1, 1, (0, 0))  # as Conv1D is written
+    if is_1d:
+        x, weight, steps, widths, gaps = (
             t.squeeze(x, 2),
             t.squeeze(weight, 2),
-            None,
-            strides=steps[1:],
-            padding=widths[1:],
-            dilations=gaps[1:],
-            groups=groups,
+            steps[1:],
+            widths[1:],
+            gaps[1:],
         )
-        return layout.leave(t.expand_dims(y, 2))
-    return layout.leave(
-        convolution.conv(x, weight, None, strides=steps, padding=widths, dilations=gaps, groups=groups)
-    )
+    y = convolution.conv(x, weight, None, strides=steps, padding=widths, dilations=gaps, groups=groups)
+    return layout.leave(t.expand_dims(y, 2) if is_1d else y)
 
 
 @operator("Conv3D")
@@ -149,15 +143,10 @@ def conv_transpose(
     dilations: Sequence[int] = (1, 1, 1, 1),
 ) -> Tensor:
     layout, target = _Layout(data_format), sizes.sizes_of(shape, "the shape")
-    x, steps, gaps = (
-        layout.enter(x),
-        layout.spatial("strides", strides),
-        layout.spatial("dilations", dilations),
-    )
-    size, spans = (
-        target[-2:] if layout.channels == 1 or len(target) == 2 else target[1:3],
-        _spans(kernel.shape[:2], gaps),
-    )
+    x = layout.enter(x)
+    steps, gaps = layout.spatial("strides", strides), layout.spatial("dilations", dilations)
+    size = target[-2:] if layout.channels == 1 or len(target) == 2 else target[1:3]
+    spans = _spans(kernel.shape[:2], gaps)
     if len(target) == 4:
         t.require_equal(target[layout.channels], kernel.shape[2], "a transposed convolution has one group")
     widths = layout.padding(padding, explicit_paddings, size, spans, steps)

@@ -12,10 +12,10 @@ import numpy as np
 from rnnc import _trace as t
 from rnnc._errors import UnsupportedError
 from rnnc._importers import sizes
+from rnnc._importers.loops import element_at
 from rnnc._importers.symbolic import is_pure
 from rnnc._importers.tensorflow import values
 from rnnc._importers.tensorflow.arrays import INT32, Element
-from rnnc._importers.tensorflow.operators.indexing import element_at
 from rnnc._importers.tensorflow.registry import operator
 from rnnc._importers.tensorflow.scope import Call
 from rnnc._importers.tensorflow.tensor_list import TensorList, WholeListNeeded
@@ -83,7 +83,8 @@ def get_item(call: Call, item: Item, position: Item, shape: Item | None = None) 
             return Typed(write.item, items.element)
         if same is None:
             break
-    return Typed(element_at(call, items.stacked(), 0, _tensor(position), wrap=False), items.element)
+    x = items.stacked()
+    return x.holding(element_at(call.scope.step, x, 0, t.reshape(_tensor(position), ()), wrap=False))
 
 
 @operator("TensorListSetItem", inert="element_dtype", takes_handles=True)

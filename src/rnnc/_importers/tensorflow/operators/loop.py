@@ -112,19 +112,15 @@ class Loop:
         """For a tensor that each step appends to, and that nothing else in the loop reads."""
         nodes, own = self.body.nodes, self.body.parameters[index]
         node = nodes.get(nodes.origin(self.body.results[index]).node)
-        if (
-            node is None
-            or node.op != "ConcatV2"
-            or len(node.inputs) != 3
-            or nodes.origin(node.inputs[0]) != own
-        ):
+        if node is None or node.op != "ConcatV2" or len(node.inputs) != 3:
             return None
         axis = nodes.get(nodes.origin(node.inputs[2]).node)
         others = [node.inputs[1], *(self.body.results[i] for i in self.states.initial if i != index)]
-        if axis is None or axis.op != "Const" or _computes_with(self.body, others, index):
+        if nodes.origin(node.inputs[0]) != own or axis is None or axis.op != "Const":
             return None
-        is_tested = _computes_with(self.cond, self.cond.results, index)
-        return None if is_tested else (node.inputs[1], int(axis.attributes["value"].array))
+        if _computes_with(self.body, others, index) or _computes_with(self.cond, self.cond.results, index):
+            return None
+        return node.inputs[1], int(axis.attributes["value"].array)
 
     def _carry_whole(self, index: int, seen: TensorList) -> None:
         if seen.grows:
@@ -161,7 +157,7 @@ class Loop:
         for index, carry in carries.items():
             new = results[index]
             new = new.stacked() if isinstance(new, TensorList) else values.tensor(new, "a state")
-            carry.following = alike(new, carry.inner.type, "a loop's state")
+            carry.following = alike(new, carry.inner.type, "a loop's state (gather results in a TensorArray)")
         for index in self.lists:
             self._gather(body, index, results[index])
         body.gains = {index: step.stack(values.tensor(results[index], "a state")) for index in self.growths}
@@ -190,6 +186,7 @@ class Loop:
                 raise UnsupportedError("nothing ends it; give tf.while_loop a maximum_iterations")
             step.finish(bound)
             return self._results(body, t.as_tensor(bound), bound)
+        # Data decides the count. No more steps can run than fit the tensors read and the lists written.
         rooms = [walk.room for walk in step.walks]
         rooms += [line.room(items.size) for items, line, _ in body.gathered.values() if not items.grows]
         spare = MOST_STEPS if step.stacks or step.items else ENDLESS
@@ -201,6 +198,7 @@ class Loop:
             if most != bound:
                 t.check_range(taken + is_cut_short, 0, most, "the loop has run out of room: step")
             return self._results(body, taken, most if body.ends_in_zeros else t.measure(taken, most, "steps"))
+        # The count is known before the first step, so the scan needs no exit.
         count = reduce(t.minimum, [line.steps_below(limit) for limit, line in trips.limits])
         taken = t.clip(count, 0, bound)
         if most != bound:

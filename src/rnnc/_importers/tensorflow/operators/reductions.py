@@ -12,6 +12,7 @@ from rnnc._importers.symbolic import is_pure
 from rnnc._importers.tensorflow.arrays import INT32, INT64, Element
 from rnnc._importers.tensorflow.operators.shaping import axis_in
 from rnnc._importers.tensorflow.registry import operator
+from rnnc._importers.tensorflow.scope import Call
 from rnnc._importers.tensorflow.values import Typed, wrapped
 from rnnc._library import indexing
 from rnnc._library.einsum import einsum
@@ -70,14 +71,10 @@ def top_k(x: Tensor, k: Tensor, *, index_type: Element = INT32) -> list[Tensor]:
     return [best, Typed(positions, index_type)]
 
 
-@operator("Cumsum")
-def cumsum(x: Typed, axis: Tensor, *, exclusive: bool = False, reverse: bool = False) -> Tensor:
-    return wrapped(indexing.cumsum(x, axis_in(x, axis), exclusive=exclusive, reverse=reverse), x.element)
-
-
-@operator("Cumprod")
-def cumprod(x: Typed, axis: Tensor, *, exclusive: bool = False, reverse: bool = False) -> Tensor:
-    y = indexing.cumsum(x, axis_in(x, axis), exclusive=exclusive, reverse=reverse, function="mul")
+@operator("Cumsum", "Cumprod")
+def running(call: Call, x: Typed, axis: Tensor, *, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    function = "add" if call.node.op == "Cumsum" else "mul"
+    y = indexing.cumsum(x, axis_in(x, axis), exclusive=exclusive, reverse=reverse, function=function)
     return wrapped(y, x.element)
 
 

@@ -125,7 +125,7 @@ def reverse(x: Tensor, axes: Tensor) -> Tensor:
 
 @operator("ReverseSequence")
 def reverse_sequence(x: Tensor, lengths: Tensor, *, seq_dim: int, batch_dim: int = 0) -> Tensor:
-    if values.is_all(lengths, x.shape[seq_dim]):
+    if sizes.is_all(lengths, x.shape[seq_dim]):
         return t.flip(x, seq_dim)
     return indexing.reverse_sequence(x, lengths, t.axis_of(batch_dim, x.ndim), t.axis_of(seq_dim, x.ndim))
 
