@@ -52,7 +52,7 @@ class Loop:
         with sizes.dry_run() as builder:
             trial = self._step(Step(builder, lambda walk: Tensor(walk.source).known is None), states)
             trips = trial.step.trips(trial.condition, least=1)
-        # The loop is `counted` if sizes alone decide its steps, and `capped` if only `MOST_STEPS` bounds them.
+        # It is `counted` if sizes alone decide its steps, and `capped` if only `MOST_STEPS` bounds them.
         bounds, most = trips.bounds, ENDLESS if limit is None else sizes.scalar_of(limit)
         counted = not trips.tests and sizes.scalar_of(proceed) is True and is_pure(most)
         if limit is not None and not is_pure(most) and not trips.tests and not bounds:
