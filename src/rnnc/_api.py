@@ -11,7 +11,7 @@ from rnnc import _archive
 from rnnc._errors import InputError, UnsupportedError
 from rnnc._host import fork_safety
 from rnnc._importers.dispatch import import_any
-from rnnc._importers.options import by_name, checked_options, is_count
+from rnnc._importers.options import by_name, checked_options
 from rnnc._importers.signature import as_array
 from rnnc._ir.checking import check_limits
 from rnnc._ir.program import Fixed, Program
@@ -19,6 +19,7 @@ from rnnc._ir.state import check_state
 from rnnc._ir.types import DType
 from rnnc._passes.precision import Precision, round_weights
 from rnnc._passes.rolling import roll
+from rnnc._runtime.arrays import count_of
 from rnnc._runtime.engine import Engine
 from rnnc._verify.frameworks import is_live
 from rnnc._verify.generators import Generators
@@ -158,12 +159,10 @@ def _recorded(name: str, pinned: Any) -> Any:
 def _narrow_type(precision: Any) -> Precision | None:
     if precision is not None and not (isinstance(precision, str) and precision in PRECISIONS):
         raise UnsupportedError(
-            f'precision={precision!r} is not available; use "float16", "int8", or None for the model\'s own'
+            f"precision={precision!r} is not available; use float16 or int8, or leave it out"
         )
     return PRECISIONS[precision or "float32"]
 
 
 def _thread_count(threads: int | None) -> int | None:
-    if threads is not None and not is_count(threads):
-        raise InputError(f"threads= takes a whole number of at least 1, or None, not {threads!r}")
-    return None if threads is None else int(threads)
+    return None if threads is None else count_of("threads", threads)

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import os
+from pathlib import Path
 from typing import Any
 
 from rnnc._archive.atomic import as_path
@@ -17,6 +18,15 @@ TARGETS = {
     "tvm": ("rnnc._exporters.tvm", "export_tvm"),
     "c": ("rnnc._clib", "export_library"),
 }
+
+# The suffixes by which a path suggests each target. A C library's files go into a folder.
+_SUFFIXES = {
+    "onnx": (".onnx",),
+    "tensorrt": (".plan", ".engine", ".trt"),
+    "tvm": (".so", ".json"),
+    "c": (".c", ".h", ".o", ".a", ".so", ".dll", ".dylib", ".wasm"),
+}
+_NOT_WRITTEN = (".ort", ".pt", ".pt2", ".pth", ".keras", ".h5", ".tflite", ".mlmodel", ".mlpackage")
 
 
 def export(engine: Engine, path: str | os.PathLike[str], to: str = "onnx", **options: Any) -> Any:
@@ -45,14 +55,36 @@ def export(engine: Engine, path: str | os.PathLike[str], to: str = "onnx", **opt
 def export_program(program: Program, path: str | os.PathLike[str], to: str, options: dict[str, Any]) -> Any:
     if not isinstance(to, str) or to not in TARGETS:
         raise InputError(f"to={to!r} is no target; use one of {list(TARGETS)}")
+    _check_suffix(as_path(path), to)
     module, name = TARGETS[to]
     write = getattr(importlib.import_module(module), name)
     known = [x.name for x in inspect.signature(write).parameters.values() if x.kind is x.KEYWORD_ONLY]
     if unknown := [option for option in options if option not in known]:
-        raise InputError(f"the target {to!r} has no option {', '.join(unknown)}; its options are {known}")
+        raise InputError(f"to={to!r} has no option {unknown[0]}=; its options are {'=, '.join(known)}=")
     stream = options.get("stream", False)
     if not isinstance(stream, bool):
         raise InputError(f"stream= takes True or False, not {stream!r}")
     if not stream and any(options.get(axis) is not None for axis in ("time_axis", "batch_axis")):
         raise InputError("time_axis= and batch_axis= describe a stream; add stream=True, or leave them out")
     return write(program, as_path(path), **options)
+
+
+def targets_of(path: Path) -> list[str]:
+    return [target for target, suffixes in _SUFFIXES.items() if path.suffix.lower() in suffixes]
+
+
+def _check_suffix(path: Path, to: str) -> None:
+    """Refuses a path whose name promises another kind of file than the target writes."""
+    suffix, meant = path.suffix.lower(), targets_of(path)
+    if to == "c" and path.is_dir():
+        return
+    if meant and (to not in meant or to == "c"):
+        ways = [f"pass to={x!r}" + " with the path of a folder" * (x == "c") for x in meant]
+    elif suffix == ".rnnc":
+        ways = ["for an engine file, use engine.save or `rnnc compile`"]
+    elif suffix in _NOT_WRITTEN:
+        ways = ["rnnc writes no such file, so choose another suffix"]
+    else:
+        return
+    own = "a folder" if to == "c" else f"a {' or '.join(_SUFFIXES[to][:2])} file"
+    raise InputError(f"{path} ends in {suffix}, but to={to!r} writes {own}; {', or '.join(ways)}")

@@ -89,8 +89,8 @@ def test_the_command_exports_an_engine_file_and_the_export_compiles_again(engine
     ("flags", "message"),
     [
         (["--to", "coreml"], "is no target"),
-        (["--workspace", "9"], "no option workspace"),
-        (["--time-axis", "0"], "add stream=True"),
+        (["--workspace", "9"], "no option --workspace"),
+        (["--time-axis", "0"], "add --stream"),
         (["--to", "tensorrt", "--size", "time=a"], "--size gives"),
         (["--to", "tensorrt", "--size", "depth=1,2,3"], "names 'depth'"),
     ],
@@ -111,7 +111,7 @@ def test_the_command_never_replaces_its_model(tmp_path, capsys):
 def test_bad_arguments_are_refused(engine, tmp_path):
     with pytest.raises(rnnc.InputError, match=r"call rnnc\.compile first"):
         rnnc.export(gru_model(), tmp_path / "model.onnx")
-    with pytest.raises(rnnc.InputError, match=r"no option opset; its options are \['stream'"):
+    with pytest.raises(rnnc.InputError, match="no option opset=; its options are stream=,"):
         rnnc.export(engine, tmp_path / "model.onnx", opset=11)
     with pytest.raises(rnnc.InputError, match="True or False"):
         rnnc.export(engine, tmp_path / "model.onnx", stream="no")
@@ -124,7 +124,8 @@ def test_a_missing_package_names_its_extra_and_the_old_file_stays(target, engine
     for name in ("tensorrt", "tensorrt_rtx", "tvm"):
         monkeypatch.setitem(sys.modules, name, None)
     monkeypatch.setattr(library, "_opened", library.Library)
-    (tmp_path / "model.so").write_text("old")
+    path = tmp_path / ("model.so" if target == "tvm" else "model.plan")
+    path.write_text("old")
     with pytest.raises(rnnc.UnsupportedError, match=rf"rnnc\[{target}\]"):
-        rnnc.export(engine, tmp_path / "model.so", to=target)
+        rnnc.export(engine, path, to=target)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

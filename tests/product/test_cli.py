@@ -192,7 +192,7 @@ def test_bench_takes_an_engine(cli):
         ("compile gru.onnx -o .", "it is a folder"),
         ("compile gru.onnx --shape x=0,2,3", "--shape gives (0, 2, 3)"),
         ("compile gru.onnx --state h=hn", "--state names the output 'hn'"),
-        ("export gru.onnx --to paper -o out", "--to 'paper' is no target"),
+        ("export gru.onnx --to paper -o out", "--to paper is no target"),
         ("run gru.rnnc inputs.npz -o inputs.npz", "would replace inputs.npz"),
         ("run gru.rnnc x=x.npy h.npy gain.npy -o x.npy", "would replace x.npy"),
         ("compile gru.onnx -o absent/gru.rnnc", "no folder absent"),

@@ -97,7 +97,7 @@ def test_python_integers_are_numbers(linear):
 
 
 BAD = {
-    "has 1 axes": X[0],
+    "has 1 axis": X[0],
     "has 0 axes": 1.5,
     "axis 1 must have size 3": X[:, :2],
     "axis 1 must have size 3 ": X[:0, :2],
@@ -227,7 +227,7 @@ def test_arguments_and_results_keep_their_nesting(nested, args, kwargs):
         ((X,), {"state": X[:2]}, "state must be a tuple of 2"),
         ((X,), {"state": (*STATE, X)}, "not a tuple of 3"),
         ((X,), {"state": (X, {"c": X, "d": X})}, r"state\[1\] must be a dict of \['c'\]"),
-        ((X,), {"state": (X[:2], {"c": X})}, "rows is 5 by axis 0 of 'x0'"),
+        ((X,), {"state": (X[:2], {"c": X})}, r"rows = 5 \(axis 0 of 'x0'\)"),
     ],
 )
 def test_arguments_that_do_not_fit(nested, args, kwargs, message):

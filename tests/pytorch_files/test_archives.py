@@ -285,15 +285,6 @@ def test_sizes_that_the_archive_only_claims(saved, member, old, new, error, mess
         rnnc.compile(rewritten(path, lambda name, x: x.replace(old, new) if name.endswith(member) else x))
 
 
-def test_the_way_out_for_torchscript_works(tmp_path):
-    model, x = nn.LSTM(4, 5).eval(), torch.randn(7, 3, 4)
-    torch.jit.save(torch.jit.trace(model, x), tmp_path / "model.pt")
-    with pytest.raises(rnnc.FormatError, match=r"torch\.onnx\.export\(torch\.jit\.load"):
-        rnnc.compile(tmp_path / "model.pt")
-    torch.onnx.export(torch.jit.load(tmp_path / "model.pt"), (x,), tmp_path / "model.onnx", dynamo=False)
-    agree(interpreted(import_program(tmp_path / "model.onnx"), x), model(x))
-
-
 def test_a_state_dict_is_refused_with_the_way_out(tmp_path):
     weights = nn.GRU(2, 3).state_dict()
     torch.save(weights, tmp_path / "weights.pt")

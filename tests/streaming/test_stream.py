@@ -118,7 +118,7 @@ def test_a_refusal_leaves_the_state_as_it_was(wired):
     for action, message in [
         (lambda: stream(bad), "id 11 is out of range"),
         (lambda: stream(x[:2]), "batch=3"),
-        (lambda: stream(x[0]), "a chunk has"),
+        (lambda: stream(x[0]), "add the missing axis"),
         (lambda: stream.reset([0, 3]), "does not fit a batch of 3"),
         (lambda: stream.reset([0.5]), "does not fit a batch of 3"),
         (lambda: stream.set_state({"h": 0}), "dict of"),

@@ -1,6 +1,7 @@
 """The `rnnc` command. Each subcommand is a module with one function."""
 
 import re
+import shlex
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -9,23 +10,24 @@ import typer
 
 import rnnc
 from rnnc._cli import bench, compile, export, inspect, run, verify
+from rnnc._cli.sources import with_source
 from rnnc._errors import plain
 
-# Refusals name Python's arguments, as in "fix it with shapes=". A value in Python's syntax is left alone.
+# Refusals name Python's arguments, as in "fix it with shapes=". A dict or a number is left alone.
 _KEYWORD = re.compile(
-    r"(?<![\w'/=-])(shapes|pin|outputs|state|precision|threads|time_axis|batch_axis|to|target|name)="
-    r"(?:(?=[\s,;.)]|$)|(?P<value>(?=')))"
+    r"(?<![\w'/=-])(shapes|pin|outputs|state|precision|threads|stream|time_axis|batch_axis|to|target|name|size"
+    r"|workspace|package)=(?:True|'(?P<value>[^']*)'|(?=[\s,;.)]|$))"
 )
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
 )
-app.command("compile")(compile.command)
-app.command("run")(run.command)
-app.command("verify")(verify.command)
-app.command("inspect")(inspect.command)
-app.command("bench")(bench.command)
-app.command("export")(export.command)
+app.command("compile")(with_source(compile.command))
+app.command("run")(with_source(run.command, "example", "state"))
+app.command("verify")(with_source(verify.command))
+app.command("inspect")(with_source(inspect.command))
+app.command("bench")(with_source(bench.command, "example", "shapes", "state"))
+app.command("export")(with_source(export.command))
 
 
 def _print_version(wanted: bool) -> None:
@@ -49,7 +51,7 @@ def _root(
 
 def _as_flag(keyword: re.Match[str]) -> str:
     name = "shape" if keyword[1] == "shapes" else keyword[1].replace("_", "-")
-    return f"--{name}" if keyword["value"] is None else f"--{name} "
+    return f"--{name}" if keyword["value"] is None else f"--{name} {shlex.quote(keyword['value'])}"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-import typer
 
 from rnnc._backends.cpu import targets
 from rnnc._backends.cpu.profiling import LayerCost, layer_costs, peak_rate
 from rnnc._cli import files, peers, sources
 from rnnc._cli.peers import PEERS, Call
+from rnnc._cli.sources import option, repeated
 from rnnc._cli.terminal import duration, progress, say, table
 from rnnc._cli.timing import difference, race
 from rnnc._errors import InputError, UnsupportedError
@@ -30,32 +30,23 @@ _DEFAULT_LENGTH = 100
 
 
 def command(
-    model: sources.ModelOrEngine,
+    source: sources.ModelOrEngine,
     shapes: Annotated[
-        sources.Texts,
-        typer.Option(
-            "--shape", metavar="NAME=SIZES", help="The shape to time, as in x=1,100,40. May be repeated."
-        ),
+        sources.Texts, repeated("--shape", "NAME=SIZES", "The shape to time, as in x=1,100,40.")
     ] = None,
     example: Annotated[
-        Path | None,
-        typer.Option("--example", metavar="FILE.npz", help="Inputs to time, in place of random ones."),
+        Path | None, option("--example", "FILE.npz", "Inputs to time, in place of random ones.")
     ] = None,
-    pins: sources.Pins = None,
-    outputs: sources.Outputs = None,
-    plugins: sources.Plugins = None,
-    precision: sources.Precision = None,
     pytorch: Annotated[
         Path | None,
-        typer.Option(metavar="FILE.py", help="Race PyTorch too, on the module that this file names `model`."),
+        option("--pytorch", "FILE.py", "Race PyTorch too, on the module that this file names `model`."),
     ] = None,
-    threads: Annotated[int, typer.Option(metavar="N", help="Threads for each runtime.")] = 1,
-    seconds: Annotated[float, typer.Option(metavar="S", help="How long to time each runtime.")] = 1.0,
+    threads: Annotated[int, option("--threads", "N", "Threads for each runtime.")] = 1,
+    seconds: Annotated[float, option("--seconds", "S", "How long to time each runtime.")] = 1.0,
 ) -> None:
     """Time a model and its layers, beside other runtimes."""
     if not 0 < seconds < math.inf:
         raise InputError(f"--seconds takes a time above 0, not {seconds}")
-    source = sources.source(model, pins=pins, outputs=outputs, plugins=plugins, precision=precision)
     module = None if pytorch is None else _module(pytorch)
     sizes = _whole_shapes(shapes)
     content = files.read_arrays(example) if example else {}

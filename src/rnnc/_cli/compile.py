@@ -4,47 +4,34 @@ import time
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from rnnc._cli import files, sources
 from rnnc._cli.inspect import show_ports
+from rnnc._cli.sources import option
 from rnnc._cli.terminal import duration, progress, say
 from rnnc._errors import InputError
+from rnnc._export import targets_of
 from rnnc._importers.formats import Format, detect
 
 
 def command(
-    model: sources.Model,
+    source: sources.Model,
     output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help="Default: the model's path, ending in .rnnc."),
+        Path | None, option("--output -o", "FILE", "Default: the model's path, ending in .rnnc.")
     ] = None,
-    example: sources.Example = None,
-    shapes: sources.Shapes = None,
-    pins: sources.Pins = None,
-    outputs: sources.Outputs = None,
-    state: sources.State = None,
-    plugins: sources.Plugins = None,
-    precision: sources.Precision = None,
     threads: sources.Threads = None,
 ) -> None:
     """Compile a model and write an engine file."""
-    source = sources.source(
-        model,
-        example=example,
-        shapes=shapes,
-        pins=pins,
-        outputs=outputs,
-        state=state,
-        plugins=plugins,
-        precision=precision,
-    )
-    output = output or default_output(model)
+    output = output or default_output(source.path)
     source.check_untouched([output])
     files.check_writable(output)
     kind = detect(output) if output.is_file() and output.stat().st_size else None
     if kind is not None and kind is not Format.ENGINE:  # such as another model
         raise InputError(f"{output} is {kind.value}, which the engine would replace; choose another with -o")
+    if meant := targets_of(output):
+        raise InputError(
+            f"{output} ends in {output.suffix}, but this command writes an engine file; "
+            f"end it in .rnnc, or use `rnnc export --to {meant[0]}`"
+        )
     start = time.perf_counter()
     engine = source.engine(threads)
     seconds = time.perf_counter() - start

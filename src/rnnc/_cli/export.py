@@ -1,64 +1,42 @@
 """`rnnc export`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from rnnc._cli import files, sources
+from rnnc._cli.sources import option, repeated
 from rnnc._cli.terminal import progress, say
+from rnnc._errors import InputError
 from rnnc._export import export_program
 
 
-def _option(flag: str, form: str, text: str) -> Any:
-    return typer.Option(flag, metavar=form, help=text)
-
-
 def command(
-    model: sources.ModelOrEngine,
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="PATH", help="The file to write; for c, a folder.")
-    ],
-    to: Annotated[str, _option("--to", "TARGET", "onnx, tensorrt, tvm or c.")] = "onnx",
+    source: sources.ModelOrEngine,
+    output: Annotated[Path, option("--output -o", "PATH", "The file to write; for c, a folder.")],
+    to: Annotated[str, option("--to", "TARGET", "onnx, tensorrt, tvm or c.")] = "onnx",
     stream: Annotated[
         bool, typer.Option("--stream", help="Run one chunk, with the state as inputs and outputs.")
     ] = False,
-    time_axis: Annotated[str | None, _option("--time-axis", "AXIS", "With --stream: the time axis.")] = None,
+    time_axis: Annotated[str | None, option("--time-axis", "AXIS", "With --stream: the time axis.")] = None,
     batch_axis: Annotated[
-        str | None, _option("--batch-axis", "AXIS", "With --stream: the batch axis.")
+        str | None, option("--batch-axis", "AXIS", "With --stream: the batch axis.")
     ] = None,
     sizes: Annotated[
-        sources.Texts,
-        _option("--size", "NAME=MIN,USUAL,MAX", "tensorrt: the range of a dynamic size. May be repeated."),
+        sources.Texts, repeated("--size", "NAME=MIN,USUAL,MAX", "tensorrt: the range of a dynamic size.")
     ] = None,
     workspace: Annotated[
-        int | None, _option("--workspace", "BYTES", "tensorrt: the most scratch memory.")
+        int | None, option("--workspace", "BYTES", "tensorrt: the most scratch memory.")
     ] = None,
-    package: Annotated[
-        str | None, _option("--package", "NAME", "tensorrt: tensorrt or tensorrt_rtx.")
-    ] = None,
-    target: Annotated[str | None, _option("--target", "NAME", "c, tvm: the processor to build for.")] = None,
-    name: Annotated[str | None, _option("--name", "NAME", "c: the prefix of files and functions.")] = None,
-    threads: Annotated[int | None, _option("--threads", "N", "c: the most threads for a call.")] = None,
-    example: sources.Example = None,
-    shapes: sources.Shapes = None,
-    pins: sources.Pins = None,
-    outputs: sources.Outputs = None,
-    state: sources.State = None,
-    plugins: sources.Plugins = None,
-    precision: sources.Precision = None,
+    package: Annotated[str | None, option("--package", "NAME", "tensorrt: tensorrt or tensorrt_rtx.")] = None,
+    target: Annotated[str | None, option("--target", "NAME", "c, tvm: the processor to build for.")] = None,
+    name: Annotated[str | None, option("--name", "NAME", "c: the prefix of files and functions.")] = None,
+    threads: Annotated[int | None, option("--threads", "N", "c: the most threads for a call.")] = None,
 ) -> None:
     """Write a model for ONNX, TensorRT, TVM or C."""
-    source = sources.source(
-        model,
-        example=example,
-        shapes=shapes,
-        pins=pins,
-        outputs=outputs,
-        state=state,
-        plugins=plugins,
-        precision=None if to == "tensorrt" else precision,
-    )
+    # TensorRT narrows the weights itself.
+    precision = source.options.pop("precision", None) if to == "tensorrt" else None
     source.check_untouched(_library_files(output, name or "model") if to == "c" else [output])
     if to != "c":
         files.check_writable(output)
@@ -66,7 +44,7 @@ def command(
         "stream": stream or None,
         "time_axis": _axis(time_axis),
         "batch_axis": _axis(batch_axis),
-        "precision": precision if to == "tensorrt" else None,
+        "precision": precision,
         "shapes": sources.parse_ranges(sizes) or None,
         "workspace": workspace,
         "package": package,
@@ -76,7 +54,12 @@ def command(
     }
     program = source.program()
     with progress(f"Writing {output.name}"):
-        export_program(program, output, to, {key: x for key, x in options.items() if x is not None})
+        try:
+            export_program(program, output, to, {key: x for key, x in options.items() if x is not None})
+        except InputError as error:  # what an export calls shapes= is not the --shape of an import
+            raise InputError(
+                str(error).replace("shapes=", "size=") if sizes or to == "tensorrt" else error
+            ) from None
     say(f"Wrote {output}")
 
 

@@ -29,30 +29,14 @@ class Stage(StrEnum):
 
 
 def command(
-    model: sources.ModelOrEngine,
-    example: sources.Example = None,
-    shapes: sources.Shapes = None,
-    pins: sources.Pins = None,
-    outputs: sources.Outputs = None,
-    state: sources.State = None,
-    plugins: sources.Plugins = None,
-    precision: sources.Precision = None,
+    source: sources.ModelOrEngine,
     show: Annotated[
         Stage | None, typer.Option(help="Print what the compiler makes of the model instead.")
     ] = None,
     threads: Annotated[int, typer.Option(metavar="N", min=1, help="Threads that --show compiles for.")] = 1,
 ) -> None:
-    """Show inputs, outputs, guards and layers, or the compiled code."""
-    program = sources.source(
-        model,
-        example=example,
-        shapes=shapes,
-        pins=pins,
-        outputs=outputs,
-        state=state,
-        plugins=plugins,
-        precision=precision,
-    ).program()
+    """Show inputs, outputs, the sizes that it needs and layers, or the compiled code."""
+    program = source.program()
     if show is not None:
         for line in _stage_lines(program, show, threads):
             say(line)
@@ -62,7 +46,7 @@ def command(
         table(["State", "Fed by"], program.state)
         say()
     if program.guards:
-        table(["Guard", "Reason"], [(guard, guard.reason) for guard in program.guards])
+        table(["The model needs", "Because"], [(guard, guard.reason) for guard in program.guards])
         say()
     _show_layers(program.graph)
     say(f"Precision: {program.precision or 'float32'}")

@@ -7,33 +7,23 @@ import numpy as np
 import typer
 
 from rnnc._cli import files, sources
+from rnnc._cli.sources import option
 from rnnc._cli.terminal import progress, say
 from rnnc._importers.formats import Format
 
 
 def command(
-    model: sources.ModelOrEngine,
+    source: sources.ModelOrEngine,
     inputs: Annotated[
         list[str] | None,
         typer.Argument(metavar="INPUT", help="A .npz file, .npy files in order, or NAME=FILE.npy."),
     ] = None,
     output: Annotated[
-        Path | None,
-        typer.Option(
-            "--output", "-o", metavar="FILE", help="A .npy or .npz file. Default: print the arrays."
-        ),
+        Path | None, option("--output -o", "FILE", "A .npy or .npz file. Default: print the arrays.")
     ] = None,
-    shapes: sources.Shapes = None,
-    pins: sources.Pins = None,
-    outputs: sources.Outputs = None,
-    plugins: sources.Plugins = None,
-    precision: sources.Precision = None,
     threads: sources.Threads = None,
 ) -> None:
     """Run an engine, or a model, on arrays from files."""
-    source = sources.source(
-        model, shapes=shapes, pins=pins, outputs=outputs, plugins=plugins, precision=precision
-    )
     unnamed, named = files.read_inputs(inputs or ())
     if output is not None:
         source.check_untouched([output], [files.named_path(item)[1] for item in inputs or ()])

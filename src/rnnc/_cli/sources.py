@@ -1,9 +1,10 @@
 """The options that commands share, and the model or engine that they describe."""
 
+import inspect
 import json
 import os
 import runpy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
@@ -20,30 +21,30 @@ from rnnc._ir.program import Program
 from rnnc._runtime.engine import Engine
 
 
-def _repeated(flag: str, form: str, text: str) -> Any:
-    return typer.Option(flag, metavar=form, help=f"{text} May be repeated.")
+def option(flag: str, form: str, text: str) -> Any:
+    return typer.Option(*flag.split(), metavar=form, help=text)
+
+
+def repeated(flag: str, form: str, text: str) -> Any:
+    return option(flag, form, f"{text} May be repeated.")
 
 
 Texts: TypeAlias = list[str] | None
 _ARRAY_FILES = (".npy", ".npz")
 _KINDS = "An ONNX, Keras, TensorFlow, MXNet or .pt2 model"
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help=f"{_KINDS}.")]
-ModelOrEngine = Annotated[Path, typer.Argument(metavar="MODEL", help=f"{_KINDS}, or an engine file.")]
-Example = Annotated[
-    Path | None, typer.Option("--example", metavar="FILE.npz", help="Example inputs, in a .npz or .npy file.")
-]
-Shapes = Annotated[Texts, _repeated("--shape", "NAME=AXES", "Name or fix axes, as in x=batch,time,40.")]
-Pins = Annotated[Texts, _repeated("--pin", "NAME=VALUE", "Make an input a constant: JSON, or a .npy file.")]
-Outputs = Annotated[Texts, _repeated("--outputs", "NAME,...", "Return these tensors, nodes or layers.")]
-State = Annotated[Texts, _repeated("--state", "INPUT=OUTPUT", "An output that a stream feeds back.")]
-Plugins = Annotated[Texts, _repeated("--plugin", "FILE.py", "Run a Python file that registers converters.")]
-Precision = Annotated[
-    str | None, typer.Option("--precision", metavar="TYPE", help="float32 (the default), float16 or int8.")
-]
-Threads = Annotated[
-    int | None,
-    typer.Option("--threads", metavar="N", help="The most threads for a call. Default: every CPU."),
-]
+Model = Annotated["Source", typer.Argument(metavar="MODEL", help=f"{_KINDS}.")]
+ModelOrEngine = Annotated["Source", typer.Argument(metavar="MODEL", help=f"{_KINDS}, or an engine file.")]
+# How a model is imported. `with_source` adds these to a command.
+_SHARED = {
+    "example": (Path | None, option("--example", "FILE.npz", "Example inputs, in a .npz or .npy file.")),
+    "shapes": (Texts, repeated("--shape", "NAME=AXES", "Name or fix axes, as in x=batch,time,40.")),
+    "pins": (Texts, repeated("--pin", "NAME=VALUE", "Make an input a constant: JSON, or a .npy file.")),
+    "outputs": (Texts, repeated("--outputs", "NAME,...", "Return these tensors, nodes or layers.")),
+    "state": (Texts, repeated("--state", "INPUT=OUTPUT", "An output that a stream feeds back.")),
+    "plugins": (Texts, repeated("--plugin", "FILE.py", "Run a Python file that registers converters.")),
+    "precision": (str | None, option("--precision", "TYPE", "float32 (the default), float16 or int8.")),
+}
+Threads = Annotated[int | None, option("--threads", "N", "The most threads for a call. Default: every CPU.")]
 
 
 @dataclass(frozen=True)
@@ -89,9 +90,23 @@ class Source:
         return self.format is Format.ENGINE
 
 
-def source(
+def with_source(command: Callable[..., None], *omitted: str) -> Callable[..., None]:
+    """`command` as Typer calls it: with a path and the shared options in place of its first parameter."""
+    first, *own = inspect.signature(command).parameters.values()
+    shared = {name: Annotated[_SHARED[name]] for name in _SHARED if name not in omitted}
+
+    def run(source: Path, **given: Any) -> None:
+        command(_source(source, **{name: given.pop(name) for name in shared}), **given)
+
+    path = first.replace(annotation=Annotated[Path, first.annotation.__metadata__[0]])
+    added = [inspect.Parameter(x, first.KEYWORD_ONLY, default=None, annotation=shared[x]) for x in shared]
+    vars(run)["__signature__"], run.__doc__ = inspect.Signature([path, *own, *added]), command.__doc__
+    run.__annotations__ = {}
+    return run
+
+
+def _source(
     path: Path,
-    *,
     example: Path | None = None,
     shapes: Texts = None,
     pins: Texts = None,

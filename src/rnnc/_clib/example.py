@@ -2,8 +2,7 @@
 
 from rnnc._clib.header import C_TYPES
 from rnnc._clib.interface import Argument, Interface
-from rnnc._errors import InputError
-from rnnc._ir.binding import check_guards
+from rnnc._ir.binding import broken_guard
 
 _LENGTHS = (16, 64, 576, 2048, *range(1, 1025))
 
@@ -63,9 +62,6 @@ def _working_sizes(interface: Interface) -> dict[str, int]:
     """One row, at a length that the guards allow. Failing that, the example shows the refusal."""
     for length in _LENGTHS:
         sizes = {size: 1 if "batch" in str(size).lower() else length for size in interface.given}
-        try:
-            check_guards(interface.guards, {str(size): value for size, value in sizes.items()})
-        except InputError:
-            continue
-        break
+        if not broken_guard(interface.guards, {str(size): value for size, value in sizes.items()}):
+            break
     return {interface.given[size]: value for size, value in sizes.items()}

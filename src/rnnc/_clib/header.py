@@ -82,9 +82,9 @@ def _sizes(interface: Interface) -> str:
         f"    int64_t {field}; /* set by a run: it depends on the data */"
         for field in interface.measured.values()
     ]
-    rules = [f" *     {_spelled(interface, guard)}" for guard in interface.guards]
+    rules = dict.fromkeys(f" *     {_spelled(interface, guard)}" for guard in interface.guards)
     comment = ["/* The sizes that may change from call to call."]
-    comment += [" * They must satisfy these, where / rounds down:", *rules] if rules else []
+    comment += [" * The model needs these, where / rounds down:", *rules] if rules else []
     body = fields or ["    int64_t unused; /* every size is fixed */"]
     return "\n".join([*comment, " */", "typedef struct {", *body, f"}} {interface.name}_sizes;"])
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 
+from rnnc._importers.signature import unused_name
 from rnnc._ir import dims
 from rnnc._ir.dims import Expr
 from rnnc._ir.graph import Guard
@@ -91,12 +92,5 @@ def _arguments(
 
 def _identifiers(texts: Iterable[str]) -> list[str]:
     """Each text has a prefix or suffix of ours, so none can be a keyword or a standard macro."""
-    names: list[str] = []
-    for text in texts:
-        name = stem = re.sub(r"[^A-Za-z0-9]+", "_", text).lstrip("_0123456789")
-        count = 1
-        while name in names:
-            count += 1
-            name = f"{stem}_{count}"
-        names.append(name)
-    return names
+    taken: set[str] = set()
+    return [unused_name(re.sub(r"[^A-Za-z0-9]+", "_", text).lstrip("_0123456789"), taken) for text in texts]

@@ -62,9 +62,8 @@ def export_library(
     linked = f"{name}.wasm" if cpu.architecture == "wasm32" else f"lib{name}.so"
     library = _linked(code, name, linked, cpu)
     _write(folder, files | ({} if library is None else {linked: library}))
-    if (
-        library is None and (folder / linked).is_file()
-    ):  # an earlier export's, which the new header misdescribes
+    if library is None and (folder / linked).is_file():
+        # It is an earlier export's, which the new header misdescribes.
         (folder / linked).unlink()
 
 

@@ -2,18 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
 
 from rnnc._errors import UnsupportedError
 from rnnc._importers.signature import Axis
 from rnnc._ir import dims
-from rnnc._ir.binding import substituted
+from rnnc._ir.binding import broken_guard, nearest_sizes, substituted
 from rnnc._ir.dims import Dim
 from rnnc._ir.graph import Guard
 from rnnc._ir.program import Program
 from rnnc._trace.tracing import FixedAxes
-
-_NEAR = 4096  # sizes on either side, among which a guard's next fitting size is sought
 
 
 def with_axes_settled(program: Program, shapes: Mapping[str, Sequence[Axis]], fixed: FixedAxes) -> Program:
@@ -61,16 +58,12 @@ def _only_size(dim: Dim, example: int | None, guards: Sequence[Guard]) -> tuple[
         sizes = {name: part[0] for name, part in parts.items() if part}
         causes = "; ".join(sorted(part[1] for part in parts.values() if part))
         return (dims.evaluate(dim, sizes), causes) if len(sizes) == len(parts) else None
+    name = symbol.name
     own = [guard for guard in guards if dims.symbols(guard.left, guard.right) == {symbol}]
-
-    def failing(size: int) -> Guard | None:
-        return next((guard for guard in own if not guard.holds({symbol.name: size})), None)
-
-    size = example or next((size for size in range(1, _NEAR) if not failing(size)), None)
-    if size is None:
+    size = example or next(iter(nearest_sizes(own, {name: 0}, symbol)), None)
+    if size is None or nearest_sizes(own, {name: size}, symbol):
         return None
-    near = (size + sign * step for step in range(1, _NEAR) for sign in (1, -1))
-    if not all(failing(other) for other in chain([2 * size, 1 << 30], near) if other > 0):
+    if not all(broken_guard(own, {name: far}) for far in (2 * size, 1 << 30)):
         return None
-    bounds = (failing(other) for other in (size - 1, size + 1) if other > 0)
+    bounds = (broken_guard(own, {name: other}) for other in (size - 1, size + 1) if other > 0)
     return size, "; ".join(dict.fromkeys(guard.reason for guard in bounds if guard))

@@ -3,13 +3,14 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from rnnc._errors import FormatError, InputError, UnsupportedError
 from rnnc._importers.axes import with_axes_settled
 from rnnc._importers.defaults import with_required
-from rnnc._importers.formats import READABLE, Format, detect
+from rnnc._importers.formats import NOT_VIA_ONNX, READABLE, VIA_MODULE, Format, detect
 from rnnc._importers.options import Options
 from rnnc._ir.program import Program
 from rnnc._trace.tracing import FixedAxes
@@ -17,10 +18,11 @@ from rnnc._trace.tracing import FixedAxes
 Importer: TypeAlias = Callable[[Any, Options], Program]
 
 
-def _pytorch(model: Any, options: Options) -> Program:
-    from rnnc._importers.pytorch import import_module
+def _lazy(package: str, name: str = "import_model") -> Importer:
+    return lambda model, options: getattr(import_module(f"rnnc._importers.{package}"), name)(model, options)
 
-    return import_module(model, options)
+
+_onnx, _keras, _tensorflow = map(_lazy, ("onnx", "keras", "tensorflow"))
 
 
 def _exported(model: Any, options: Options) -> Program:
@@ -32,30 +34,6 @@ def _exported(model: Any, options: Options) -> Program:
     return import_archive(model, options)
 
 
-def _onnx(model: Any, options: Options) -> Program:
-    from rnnc._importers.onnx import import_model
-
-    return import_model(model, options)
-
-
-def _keras(model: Any, options: Options) -> Program:
-    from rnnc._importers.keras import import_model
-
-    return import_model(model, options)
-
-
-def _tensorflow(model: Any, options: Options) -> Program:
-    from rnnc._importers.tensorflow import import_model
-
-    return import_model(model, options)
-
-
-def _mxnet(model: Any, options: Options) -> Program:
-    from rnnc._importers.mxnet import import_checkpoint
-
-    return import_checkpoint(model, options)
-
-
 def _own(model: Any, options: Options) -> Program:
     program = model._program(options)
     if program.arguments.required is not None:  # an imported model, which keeps its source's interface
@@ -63,8 +41,6 @@ def _own(model: Any, options: Options) -> Program:
     parameters = model._method().parameters()
     return replace(program, arguments=with_required(program.arguments, parameters, options.pin))
 
-
-_VIA_MODULE = "build the torch.nn.Module in Python, load the weights into it, and pass it to rnnc.compile"
 
 # Each entry is an importer, or the way out of a refusal.
 _FILES: dict[Format, Importer | str] = {
@@ -75,24 +51,23 @@ _FILES: dict[Format, Importer | str] = {
     Format.KERAS_CONFIG: "build the model in Keras, load its weights, and save it as one .keras or .h5 file",
     Format.TENSORFLOW: _tensorflow,
     Format.TFLITE: "compile the Keras model or SavedModel that it was made from, or convert it to ONNX",
-    Format.MXNET: _mxnet,
+    Format.MXNET: _lazy("mxnet", "import_checkpoint"),
     Format.TORCHSCRIPT: (
-        "opening one runs its code, so rnnc never does; "
-        "if you trust it, convert it in PyTorch before 2.16 with "
-        f"torch.onnx.export(torch.jit.load(path), example, 'model.onnx', dynamo=False), or {_VIA_MODULE}"
+        f"opening one runs its code, so rnnc never does; {VIA_MODULE}. If you trust the file, "
+        f"torch.jit.load(path).state_dict() gives the weights. {NOT_VIA_ONNX}"
     ),
     Format.EXPORTED_PROGRAM: _exported,
-    Format.PICKLE: f"opening one can run code, so rnnc never does; {_VIA_MODULE}",
-    Format.WEIGHTS: _VIA_MODULE,
+    Format.PICKLE: f"opening one can run code, so rnnc never does; {VIA_MODULE}",
+    Format.WEIGHTS: VIA_MODULE,
     Format.LFS_POINTER: "fetch the model itself with `git lfs pull`",
 }
 
 # By the top package and the name of a class that the model is an instance of.
 _OBJECTS: dict[tuple[str, str], Importer | str] = {
-    ("torch", "Module"): _pytorch,
+    ("torch", "Module"): _lazy("pytorch", "import_module"),
     ("onnx", "ModelProto"): _onnx,
     ("torch", "ExportedProgram"): _exported,
-    ("builtins", "dict"): f"a state_dict holds no graph; {_VIA_MODULE}",
+    ("builtins", "dict"): f"a state_dict holds no graph; {VIA_MODULE}",
     ("keras", "Layer"): _keras,
     ("tf_keras", "Layer"): _keras,
     ("tensorflow", "Trackable"): "save it with tf.saved_model.save, and pass the path of the folder",

@@ -1,14 +1,16 @@
 """What the readers of model files share. Nothing in a file is trusted."""
 
+import math
 import os
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from rnnc._errors import FormatError
+from rnnc._ir import limits
 from rnnc._ir.types import Array
 
 AGAIN = "copy or save the model again"
@@ -29,7 +31,11 @@ def reading(what: object, *errors: type[Exception]) -> Iterator[None]:
                 f"cannot read {error.filename}: {error.strerror}; copy all of the model's files"
             ) from None
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error) or type(error).__name__
-        raise FormatError(f"{what} is damaged ({cause:.200}); {AGAIN}") from error
+        raise damaged(what, f"{cause:.200}") from error
+
+
+def damaged(what: object, cause: str) -> FormatError:
+    return FormatError(f"{what} is damaged ({cause}); {AGAIN}")
 
 
 def inside(model: Path, path: Path, subject: str = "") -> Path:
@@ -82,6 +88,12 @@ def unpacked(archive: zipfile.ZipFile, name: str) -> bytes:
 def most_unpacked(stored: int) -> int:
     """How many bytes a compressed or sparse file may stand for. Trained weights hardly compress."""
     return (16 << 20) + 100 * stored
+
+
+def check_stretch(shape: Sequence[int], stored: int) -> None:
+    """Refuses a sparse or strided tensor that would hold far more elements than the `stored` ones."""
+    if math.prod(shape) > stored + limits.STRETCHED_ELEMENTS:
+        raise limits.too_stretched()
 
 
 def from_bfloat16(bits: Array) -> Array:

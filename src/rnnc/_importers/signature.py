@@ -9,8 +9,10 @@ import numpy as np
 
 from rnnc._errors import InputError, UnsupportedError
 from rnnc._ir import dims
+from rnnc._ir.binding import check_rank
 from rnnc._ir.dims import Dim
 from rnnc._ir.types import Array, DType, TensorType
+from rnnc._ir.wording import fits, or_swap
 
 Axis: TypeAlias = int | str | None  # a fixed size, the name of a dynamic axis, or a nameless dynamic axis
 
@@ -51,7 +53,7 @@ def signature(
     check_names(shapes, [item.name for item in inputs], "shapes=")
     taken: set[str] = set()
     labels = dict.fromkeys(axis for shape in shapes.values() for axis in shape if isinstance(axis, str))
-    named = {label: _unused(identifier(label), taken) for label in labels}
+    named = {label: unused_name(identifier(label), taken) for label in labels}
     types, dtypes, declared = [], [], []
     hints: dict[str, int] = {}
     for item in inputs:
@@ -64,7 +66,7 @@ def signature(
             if wanted is not None and isinstance(label := wanted[position], str):
                 name = named[label]
             else:
-                name = _unused(identifier(axis or f"{item.name}_{position}"), taken)
+                name = unused_name(identifier(axis or f"{item.name}_{position}"), taken)
             size = None if example is None else example.shape[position]
             if wanted is not None and isinstance(overruling := wanted[position], int):
                 size = overruling
@@ -92,7 +94,7 @@ def example_arrays(example: Any, names: Sequence[str], pinned: Iterable[str] = (
         if len(values) not in (len(names), len(free)):
             raise InputError(
                 f"the example has {len(values)} arguments, but the model takes {len(free)}: {_listed(free)}; "
-                "use a dict to give only some"
+                "give them all, or give only some by name"
             )
         example = dict(zip(names if len(values) == len(names) else free, values))
     return {name: as_array(value, f"the example for {name!r}") for name, value in example.items()}
@@ -131,12 +133,18 @@ def as_array(value: Any, what: str) -> Array:
 
 def _axes(item: Declared, wanted: Sequence[Axis] | None, example: Array | None) -> list[Axis]:
     """Each axis as a fixed size, or as the label that the file gave it."""
-    seen = None if example is None else example.shape
-    if seen is not None and wanted is not None:
-        clash = any(isinstance(axis, int) and axis != size for axis, size in zip(wanted, seen))
-        if clash or len(seen) != len(wanted):
+    seen, what = None if example is None else example.shape, f"the example for {item.name!r}"
+    # Writers that know no shape often leave an empty one, so a declared scalar proves nothing.
+    expected, taker = (item.shape or None, "the model") if wanted is None else (wanted, "shapes=")
+    if seen is not None and expected is not None:
+        check_rank(what, seen, expected, taker)
+        if not fits(seen, expected):
+            remedy = (
+                "if it works at other sizes, overrule that with shapes=" if wanted is None else "change one"
+            )
             raise InputError(
-                f"the example for {item.name!r} has shape {list(seen)}, but shapes= says {list(wanted)}"
+                f"{what} has shape {list(seen)}, but {taker} says {list(expected)}; "
+                f"{or_swap(remedy, seen, expected)}"
             )
     given = seen if wanted is None else wanted
     if given is None:
@@ -145,16 +153,7 @@ def _axes(item: Declared, wanted: Sequence[Axis] | None, example: Array | None) 
                 f"the model does not say how many axes input {item.name!r} has; give an example or shapes="
             )
         return list(item.shape)
-    # Writers that know no shape often leave an empty one, so a declared scalar proves nothing.
-    declared = list(item.shape) if item.shape else [None] * len(given)
-    clash = any(isinstance(axis, int) and axis != size for axis, size in zip(declared, given))
-    if wanted is None and (clash or len(declared) != len(given)):
-        raise InputError(
-            f"the example for {item.name!r} has shape {list(given)}, but the model declares "
-            f"{len(declared)} axes, {declared}; if it works at other sizes, overrule that with shapes="
-        )
-    if len(declared) != len(given):
-        declared = [None] * len(given)
+    declared = item.shape if item.shape and len(item.shape) == len(given) else [None] * len(given)
     labels = [axis if isinstance(axis, str) else None for axis in declared]
     if wanted is None:
         return [size if size in (axis, 0) else label for size, axis, label in zip(given, declared, labels)]
@@ -183,16 +182,16 @@ def _pinned(item: Declared, value: Any) -> Array:
         return array
     if array.ndim == 0:
         array = array.reshape([1] * len(item.shape))
-    sizes = zip(item.shape, array.shape)
-    if array.ndim != len(item.shape) or any(isinstance(a, int) and a != b for a, b in sizes):
+    check_rank(f"the value pinned to {item.name!r}", array.shape, item.shape)
+    if not fits(array.shape, item.shape):
         raise InputError(
             f"the value pinned to {item.name!r} has shape {list(given.shape)}, "
-            f"but the model takes {list(item.shape)}"
+            f"but the model takes {list(item.shape)}; pin an array of that shape"
         )
     return array
 
 
-def _unused(stem: str, taken: set[str]) -> str:
+def unused_name(stem: str, taken: set[str]) -> str:
     name, count = stem, 1
     while name in taken:
         count += 1

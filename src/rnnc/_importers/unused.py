@@ -1,21 +1,17 @@
 """Dropping the inputs that the chosen outputs do not need."""
 
-from dataclasses import fields, replace
-from typing import Any
+from dataclasses import replace
 
 from rnnc._ir import dims
+from rnnc._ir.extents import expressions
 from rnnc._ir.graph import Graph
-from rnnc._ir.program import Branch, Fixed, Program, Tree
+from rnnc._ir.program import Branch, Fixed, Program, Tree, leaves
 
 
 def without_unused_inputs(program: Program) -> Program:
     """Drops each argument of which neither the values nor a size of its own are used."""
     graph = program.graph
-    needed = {
-        item
-        for node in graph.walk()
-        for item in _symbols([getattr(node.op, f.name) for f in fields(node.op)])
-    }
+    needed = dims.symbols(*(size for node in graph.walk() for size in expressions(vars(node.op).values())))
     used = {index for index, value in enumerate(graph.inputs) if graph.use_count(value)}
     for index, value in enumerate(graph.inputs):
         bound = dims.symbols(
@@ -27,9 +23,9 @@ def without_unused_inputs(program: Program) -> Program:
     arguments = {
         key: tree
         for key, tree in zip(program.arguments.keys, program.arguments.children)
-        if not _ports(tree) or used.intersection(_ports(tree))
+        if not [*leaves(tree)] or used.intersection(leaves(tree))
     }
-    kept = [index for tree in arguments.values() for index in _ports(tree)]
+    kept = [index for tree in arguments.values() for index in leaves(tree)]
     gone = dims.symbols(*(size for x in graph.input_types for size in x.shape)) - dims.symbols(
         *(size for index in kept for size in graph.input_types[index].shape)
     )
@@ -44,18 +40,6 @@ def without_unused_inputs(program: Program) -> Program:
             keys=tuple(arguments),
         ),
     )
-
-
-def _symbols(item: Any) -> frozenset[dims.Symbol]:
-    if isinstance(item, list | tuple):
-        return frozenset().union(*map(_symbols, item))
-    return item.symbols if isinstance(item, dims.Expr) else frozenset()
-
-
-def _ports(tree: Tree) -> list[int]:
-    if isinstance(tree, Branch):
-        return [index for child in tree.children for index in _ports(child)]
-    return [] if isinstance(tree, Fixed) else [tree]
 
 
 def _renumbered(tree: Tree, kept: list[int]) -> Tree:

@@ -12,6 +12,7 @@ from rnnc._errors import UnsupportedError
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Expr, Shape
 from rnnc._ir.types import Array, TensorType
+from rnnc._ir.wording import condition
 
 # For each axis of the result, the axis of each operand that it runs along element by element (None where
 # that operand is the same all along it). The whole entry is None where the op mixes or moves positions.
@@ -29,14 +30,15 @@ class Guard:
     left: Dim
     right: Dim
     exact: bool
-    reason: str
+    reason: str  # "layer: cause; advice", of which only the cause is always there
 
     def holds(self, sizes: Mapping[str, int]) -> bool:
         left, right = dims.evaluate(self.left, sizes), dims.evaluate(self.right, sizes)
         return left == right if self.exact else left >= right
 
     def __str__(self) -> str:
-        return f"{self.left} {'==' if self.exact else '>='} {self.right}"
+        """The words that follow "needs", as in "time to be at least 3"."""
+        return condition(self.left, self.right, self.exact)
 
 
 class Evaluator(Protocol):
@@ -183,12 +185,18 @@ class Graph:
                 kept.append(node)
         return Graph(self.inputs, tuple(reversed(kept)), self.outputs)
 
-    def map_ops(self, change: Callable[[Op], Op], input_types: Sequence[TensorType] | None = None) -> Graph:
-        """A copy with the same wiring and other ops."""
+    def map_ops(
+        self,
+        change: Callable[[Op], Op],
+        input_types: Sequence[TensorType] | None = None,
+        retype: Callable[[TensorType], TensorType] | None = None,
+    ) -> Graph:
+        """A copy with the same wiring and other ops. Types are inferred, unless `retype` gives them."""
         new = {old: Value(type) for old, type in zip(self.inputs, input_types or self.input_types)}
         nodes = []
         for node in self.nodes:
-            nodes.append(Node(change(node.op), [new[value] for value in node.inputs], node.source))
+            types = [retype(value.type) for value in node.outputs] if retype else None
+            nodes.append(Node(change(node.op), [new[value] for value in node.inputs], node.source, types))
             new.update(zip(node.outputs, nodes[-1].outputs))
         return Graph(tuple(new[v] for v in self.inputs), tuple(nodes), tuple(new[v] for v in self.outputs))
 
@@ -205,11 +213,5 @@ class Graph:
         def renamed_type(type: TensorType) -> TensorType:
             return type.with_shape(tuple(map(change, type.shape)))
 
-        new = {old: Value(renamed_type(old.type)) for old in self.inputs}
-        nodes = []
-        for node in self.nodes:
-            op = node.op if node.op.has_effect else node.op.renamed(change)
-            types = [renamed_type(value.type) for value in node.outputs]
-            nodes.append(Node(op, [new[value] for value in node.inputs], node.source, types))
-            new.update(zip(node.outputs, nodes[-1].outputs))
-        return Graph(tuple(new[v] for v in self.inputs), tuple(nodes), tuple(new[v] for v in self.outputs))
+        types = [*map(renamed_type, self.input_types)]
+        return self.map_ops(lambda op: op if op.has_effect else op.renamed(change), types, renamed_type)

@@ -36,10 +36,14 @@ class Engine:
     ) -> None:
         if not isinstance(program, Program):
             raise InputError("an Engine is not made directly; use rnnc.compile(model) or rnnc.load(path)")
-        self._program = program
-        self._threads = threads
+        self._threads, self._is_cached = threads, _checksum is not None
         self._executable = build(backend_for(_device), program, Settings(threads), _checksum)
-        self._steppers = Steppers(self._executable, is_cached=_checksum is not None)
+        self._present(program)
+
+    def _present(self, program: Program) -> None:
+        """Sets up what depends on the program's interface, and not on its code."""
+        self._program = program
+        self._steppers = Steppers(program, self._executable, self._is_cached)
         self._signature = Signature(program.arguments, program.inputs, program.pins or ())
         self._converter = Converter(program.inputs, program.outputs, self._executable.backend.arrays)
         self._nest = nester(program.results)
@@ -142,8 +146,7 @@ class Engine:
         outputs = tuple(replace(port, squeezed=None) for port in self._program.outputs)
         twin = object.__new__(Engine)
         vars(twin).update(vars(self))
-        twin._program, twin._batchers = replace(self._program, outputs=outputs), {}
-        twin._converter = Converter(self._program.inputs, outputs, self._executable.backend.arrays)
+        twin._present(replace(self._program, outputs=outputs))
         return twin
 
     def __copy__(self) -> "Engine":

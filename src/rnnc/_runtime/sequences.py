@@ -13,7 +13,7 @@ from rnnc._batching import Proof, prove
 from rnnc._errors import InputError
 from rnnc._host import fork_safety, memory
 from rnnc._ir import dims
-from rnnc._ir.binding import bind_sizes, check_guards, evaluated
+from rnnc._ir.binding import bind_sizes, check_guards, check_rank, evaluated
 from rnnc._ir.dims import Dim, Expr, Shape
 from rnnc._ir.graph import Graph, Value
 from rnnc._ir.program import Branch, Program
@@ -127,9 +127,17 @@ class Batcher:
                 values = self._signature.from_names(item) if is_named else self._in_order(item)
                 arrays, as_torch = self._converter.arrays(values)
                 if (shapes := tuple([x.shape for x in arrays])) not in sizes:
-                    sizes[shapes] = bind_sizes(self._outline, shapes, may_be_empty=True) | {
-                        str(self._batch): 1
-                    }
+                    if (
+                        hasattr(items, "shape")
+                        and len(items.shape) == self._outline.graph.input_types[0].rank
+                    ):
+                        raise InputError(
+                            "the array is one sequence; map takes a list of them, as in map([x])"
+                        )
+                    for name, shape, type in zip(self.names, shapes, self._outline.graph.input_types):
+                        check_rank(f"input {name!r}", shape, type.shape, "map, which adds the batch axis,")
+                    sizes[shapes] = bind_sizes(self._outline, shapes, may_be_empty=True)
+                    sizes[shapes][str(self._batch)] = 1
                     check_guards(self._program.guards, sizes[shapes])
             except InputError as error:
                 raise _at(position, error) from None

@@ -14,7 +14,7 @@ from rnnc._errors import InputError, UnsupportedError
 from rnnc._host import fork_safety, memory
 from rnnc._host.arrays import ArrayKind, DeviceArray
 from rnnc._ir import dims
-from rnnc._ir.binding import bind_sizes, evaluated
+from rnnc._ir.binding import bind_sizes, check_rank, evaluated
 from rnnc._ir.program import Branch, Program, Tree
 from rnnc._ir.types import TensorType
 from rnnc._runtime.arrays import Converter
@@ -125,10 +125,7 @@ class Stepper:
     def sizes_of(self, arrays: Sequence[DeviceArray]) -> dict[str, int]:
         """The sizes that a chunk's arrays give."""
         for port, type, array in zip(self.inputs, self.input_types, arrays):
-            if array.ndim != type.rank:
-                raise InputError(
-                    f"input {port.name!r} has shape {list(array.shape)}, but a chunk has {list(type.shape)}"
-                )
+            check_rank(f"input {port.name!r}", array.shape, type.shape, "a stream")
         return {name: arrays[index].shape[axis] for name, (index, axis) in self._axes.items()}
 
     def check_next_shapes(self, arrays: Sequence[DeviceArray], state: Sequence[DeviceArray]) -> None:
@@ -176,8 +173,8 @@ class Stepper:
 class Steppers:
     """An engine's steppers, each built on first use. With `is_cached`, their code goes in the disk cache."""
 
-    def __init__(self, whole: Executable, is_cached: bool) -> None:
-        self._whole, self._is_cached = whole, is_cached
+    def __init__(self, source: Program, whole: Executable, is_cached: bool) -> None:
+        self._source, self._whole, self._is_cached = source, whole, is_cached
         self._built: dict[str, Stepper] = {}  # by the choice of axes
 
     def get(self, time_axis: AxisChoice, batch_axis: AxisChoice) -> Stepper:
@@ -185,7 +182,7 @@ class Steppers:
         if key not in self._built:
             with fork_safety.delayed(), _building:
                 if key not in self._built:
-                    code, source = self._whole, self._whole.program
+                    code, source = self._whole, self._source
                     step = streamed(source, *choices)
                     if not source.state:
                         checksum = _archive.checksum(step.program) if self._is_cached else None

@@ -1,7 +1,7 @@
 """One caller's state, or one for each row of a batch."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from threading import Lock
 from typing import Any
 
@@ -13,7 +13,7 @@ from rnnc._host.arrays import DeviceArray
 from rnnc._ir import dims
 from rnnc._ir.program import Port
 from rnnc._ir.types import Array
-from rnnc._runtime.arrays import AsTorch, convert, count_of, tracked
+from rnnc._runtime.arrays import convert, count_of, tracked
 from rnnc._runtime.specs import TensorSpec, specs, summary
 from rnnc._runtime.stepper import Buffers, Stepper
 
@@ -55,20 +55,12 @@ class Stream:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the next chunk. Arguments and results nest as the engine's do, without the state."""
         stepper = self._stepper
-        arrays, as_torch = stepper.converter.arrays(stepper.signature.from_call(args, kwargs))
-        results = self._step(arrays)
-        if as_torch and (as_torch is not True or self._tracked):
-            as_torch = self._track(as_torch)
-        return stepper.nest(stepper.converter.results(results, as_torch))
+        return stepper.nest(self._results(stepper.signature.from_call(args, kwargs)))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Runs the next chunk, with inputs and outputs by name."""
         stepper = self._stepper
-        arrays, as_torch = stepper.converter.arrays(stepper.signature.from_names(inputs))
-        results = self._step(arrays)
-        if as_torch and (as_torch is not True or self._tracked):
-            as_torch = self._track(as_torch)
-        return dict(zip(stepper.output_names, stepper.converter.results(results, as_torch)))
+        return dict(zip(stepper.output_names, self._results(stepper.signature.from_names(inputs))))
 
     def reset(self, rows: Any = None) -> None:
         """Starts rows again: all of them, or one, a list of them, or those where a boolean array is true."""
@@ -154,10 +146,14 @@ class Stream:
         self._phase = 0
         self._tracked = ()
 
-    def _track(self, as_torch: AsTorch) -> AsTorch:
-        """Through the state, later results depend on the last chunk that needed a gradient."""
-        self._tracked = tracked(as_torch) or self._tracked
-        return self._tracked
+    def _results(self, values: Sequence[Any]) -> list[Any]:
+        converter = self._stepper.converter
+        arrays, as_torch = converter.arrays(values)
+        results = self._step(arrays)
+        if as_torch and (as_torch is not True or self._tracked):
+            # Through the state, later results depend on the last chunk that needed a gradient.
+            as_torch = self._tracked = tracked(as_torch) or self._tracked
+        return converter.results(results, as_torch)
 
     def _step(self, arrays: list[DeviceArray]) -> list[DeviceArray]:
         stepper = self._stepper

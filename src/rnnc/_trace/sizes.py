@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import linecache
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -11,6 +13,7 @@ from rnnc._errors import UnsupportedError
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Expr
 from rnnc._ir.graph import Guard, IllTypedError
+from rnnc._ir.wording import filled_in
 
 _LIBRARIES = ("rnnc", "torch", "keras", "tf_keras", "tensorflow", "numpy", "contextlib")
 
@@ -68,10 +71,13 @@ class Sizes:
             raise IllTypedError(f"{guard.reason}, which needs {guard}")
         if (hint := self.hint(difference)) is not None and (hint != 0 if guard.exact else hint < 0):
             given = ", ".join(sorted(f"{s.name} = {self.hints[s.name]}" for s in dims.symbols(difference)))
-            raise IllTypedError(f"{guard.reason}, which needs {guard}, but the example has {given}")
+            raise IllTypedError(
+                f"{filled_in(guard.reason, self.hints)}, which needs {guard}, but it is given {given}; "
+                "give sizes that fit"
+            )
         if not guard.exact and (difference, False) in self.guards:
             return
-        reason = _placed(guard.reason, source)
+        reason = placed(guard.reason, source)
         if guard.exact:
             self._refine(difference, reason)
         self.guards.setdefault((difference, guard.exact), replace(guard, reason=reason))
@@ -82,10 +88,8 @@ class Sizes:
             return dim
         for item in sorted(dim.symbols, key=lambda item: item.name):
             if item.name in self.hints and item.name in self.free:
-                raise Refinement(item.name, self.hints[item.name], _placed(reason, source))
-        raise UnsupportedError(
-            f"{reason}, so the size {dim} must be known; give an example or fix it with shapes="
-        )
+                raise Refinement(item.name, self.hints[item.name], placed(reason, source))
+        raise unknown_size(reason, dim)
 
     def _refine(self, difference: Dim, reason: str) -> None:
         """Restarts the trace if `difference == 0` settles an input symbol."""
@@ -95,7 +99,7 @@ class Sizes:
         for name in sorted(involved, key=self.free.index, reverse=True):
             rest = dims.substitute(difference, {name: 0})
             factor = dims.exact_quotient(difference - rest, dims.from_atom(involved[name]))
-            if factor is None or involved[name] in dims.symbols(factor) or not _never_zero(factor):
+            if factor is None or involved[name] in dims.symbols(factor) or dims.equal(factor, 0) is not False:
                 continue
             value = dims.exact_quotient(-rest, factor)
             if value is not None and dims.at_least(value, 1) is not False:
@@ -105,27 +109,36 @@ class Sizes:
         if len(involved) == 1 and (name := next(iter(involved))) in self.hints:
             # A few sizes near the example's work, as with a height that must pool to 1.
             far = [abs(dims.evaluate(difference, {name: size})) for size in (1 << 30, 1 << 40)]
-            is_limit = (
-                "min(" in str(difference) and dims.evaluate(difference, {name: 1}) == 0
-            )  # as min(n, 50)
+            # A limit, as in min(n, 50) == n, allows every size up to it.
+            is_limit = "min(" in str(difference) and dims.evaluate(difference, {name: 1}) == 0
             if far[1] > 2 * far[0] > 1 << 10 and not is_limit:
                 raise Refinement(name, self.hints[name], reason)
 
 
-def _placed(reason: str, source: str) -> str:
+def unknown_size(reason: str, dim: Dim) -> UnsupportedError:
+    names = " and ".join(sorted(item.name for item in dims.symbols(dim)))
+    cause = reason.partition("; ")[0]
+    return UnsupportedError(f"{cause}, so {names} must be known; give an example or fix it with shapes=")
+
+
+def placed(reason: str, source: str = "") -> str:
     """With the layer, and with the innermost line of the user's own code that is being traced."""
-    line, frame = "", inspect.currentframe()
+    line, code, frame = "", "", inspect.currentframe()
     while frame is not None:
         module = str(frame.f_globals.get("__name__"))
         if (module, frame.f_code.co_name) == ("rnnc._trace.tracing", "trace"):
             break
         if not line and module.partition(".")[0] not in _LIBRARIES:
             line = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+            code = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip().removesuffix(":")
         frame = frame.f_back
-    if frame is not None and line not in reason:
-        reason = f"{reason}, at {line}"
+    if frame is not None and line and f"{line} (`" not in reason:
+        cause, semicolon, advice = reason.partition("; ")
+        quoted = f"{line} (`{code}`)" if re.fullmatch(r"[^`;#]{1,80}", code) else line
+        cause = (
+            re.sub(rf"{re.escape(line)}\b", lambda _: quoted, cause)
+            if line in cause
+            else f"{cause}, at {quoted}"
+        )
+        reason = cause + semicolon + advice
     return f"{source}: {reason}" if source else reason
-
-
-def _never_zero(dim: Dim) -> bool:
-    return dims.equal(dim, 0) is False

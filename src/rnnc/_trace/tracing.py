@@ -11,7 +11,7 @@ from rnnc._ir.graph import Graph, Guard, Value
 from rnnc._ir.types import TensorType
 from rnnc._trace.builder import Builder, current, current_source
 from rnnc._trace.opened import holder_of
-from rnnc._trace.sizes import Refinement, Sizes
+from rnnc._trace.sizes import Refinement, Sizes, unknown_size
 from rnnc._trace.tensor import Tensor, require_at_least, require_equal
 
 
@@ -120,7 +120,9 @@ def decide(a: Dim, b: Dim, reason: str, *, exact: bool = False) -> bool:
         return known
     difference = hint(a - b)
     if difference is None:
-        raise UnsupportedError(f"{reason}, which depends on the size {a - b}; give an example or use shapes=")
+        raise unknown_size(reason, a - b)
+    if "; " not in reason:
+        reason += "; for an engine that goes the other way, compile with an example that does"
     if exact and difference == 0:
         require_equal(a, b, reason)
     elif exact:

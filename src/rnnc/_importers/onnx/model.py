@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,10 +16,8 @@ from onnx import AttributeProto, SparseTensorProto, TensorProto, helper, numpy_h
 from rnnc._errors import FormatError, UnsupportedError
 from rnnc._importers.onnx.external import with_data
 from rnnc._importers.onnx.values import Typed, dtype_of
-from rnnc._ir import limits
+from rnnc._importers.reading import AGAIN, check_stretch, damaged, reading
 from rnnc._ir.types import Array
-
-_AGAIN = "copy or export it again"
 
 
 class Weight:
@@ -37,10 +34,8 @@ class Weight:
     @cached_property
     def array(self) -> Array:
         dtype = dtype_of(self.element).numpy
-        try:
+        with reading(f"the data of tensor {self.name!r}", MemoryError):
             stored = self._decoded()
-        except (ValueError, TypeError, IndexError, OSError, MemoryError) as error:
-            raise FormatError(f"the data of tensor {self.name!r} is damaged ({error}); {_AGAIN}") from None
         if stored.dtype == np.uint64 and (stored >= 2**63).any():
             raise UnsupportedError(f"tensor {self.name!r} holds integers beyond 2**63 - 1")
         with np.errstate(over="ignore", invalid="ignore"):
@@ -52,14 +47,10 @@ class Weight:
             raise ValueError(f"its shape is {list(proto.dims)}")
         if isinstance(proto, SparseTensorProto):
             values, places = (Weight(part, self._path).array for part in (proto.values, proto.indices))
-            if math.prod(proto.dims) > values.size + limits.STRETCHED_ELEMENTS:
-                raise limits.too_stretched()
+            check_stretch(proto.dims, values.size)
             dense = np.zeros(tuple(proto.dims), values.dtype)
-            np.put(
-                dense,
-                places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), dense.shape),
-                values,
-            )
+            flat = places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), dense.shape)
+            np.put(dense, flat, values)
             return dense
         return numpy_helper.to_array(with_data(proto, self._path))
 
@@ -108,9 +99,7 @@ class Graph:
         for node in self.nodes:
             for name in filter(None, node.outputs):
                 if makers.setdefault(name, node) is not node:
-                    raise FormatError(
-                        f"two nodes give the tensor {name!r}; the model is damaged, so {_AGAIN}"
-                    )
+                    raise damaged("the model", f"two nodes give the tensor {name!r}")
         return makers
 
     @cached_property
@@ -138,9 +127,7 @@ class Graph:
                 if maker is None:
                     done[path.popitem()[0]] = None
                 elif maker in path:
-                    raise FormatError(
-                        f"node {maker.name!r} depends on itself; the model is damaged, so {_AGAIN}"
-                    )
+                    raise damaged("the model", f"node {maker.name!r} depends on itself")
                 else:
                     path[maker] = iter(maker.reads)
         return list(done)
@@ -180,9 +167,9 @@ def read_model(source: onnx.ModelProto | Path) -> Model:
         proto, path, what = parsed(Path(source)), Path(source).absolute(), str(source)
     if not proto.graph.output or not proto.opset_import:
         lacking = "opset" if proto.graph.output else "graph with outputs"
-        raise FormatError(f"{what} has no {lacking}, so it is no ONNX model or is cut short; {_AGAIN}")
+        raise FormatError(f"{what} has no {lacking}, so it is no ONNX model or is cut short; {AGAIN}")
     if not _is_text(proto):
-        raise FormatError(f"{what} holds names that are not text, so it is damaged; {_AGAIN}")
+        raise damaged(what, "it holds names that are not text")
     functions = {
         (f"{_domain(f.domain)}.{f.name}".lstrip("."), f.overload): read_function(f, path)
         for f in proto.functions
@@ -197,12 +184,12 @@ def read_function(proto: onnx.FunctionProto, path: Path | None = None) -> Functi
 
 
 def parsed(path: Path) -> onnx.ModelProto:
+    with reading(path):
+        content = path.read_bytes()
     try:
-        return onnx.ModelProto.FromString(path.read_bytes())
-    except OSError as error:
-        raise FormatError(f"cannot read {path}: {error.strerror}; check the path") from None
+        return onnx.ModelProto.FromString(content)
     except DecodeError:
-        raise FormatError(f"{path} is no ONNX model, or is damaged or cut short; {_AGAIN}") from None
+        raise FormatError(f"{path} is no ONNX model, or is damaged or cut short; {AGAIN}") from None
 
 
 def _is_text(proto: onnx.ModelProto) -> bool:
@@ -253,5 +240,5 @@ def _attribute(proto: AttributeProto, path: Path | None) -> Any:
     if proto.ref_attr_name:
         return Reference(proto.ref_attr_name)
     if proto.type == AttributeProto.UNDEFINED:
-        raise FormatError(f"the attribute {proto.name!r} has no type; the model is damaged, so {_AGAIN}")
+        raise damaged("the model", f"the attribute {proto.name!r} has no type")
     return decoded(helper.get_attribute_value(proto))

@@ -20,7 +20,7 @@ from rnnc._importers.pytorch.session import RefusalError, session
 from rnnc._importers.pytorch.trees import leaves
 from rnnc._importers.signature import as_array
 from rnnc._ir import dims
-from rnnc._ir.binding import check_guards
+from rnnc._ir.binding import broken_guard
 from rnnc._ir.dims import Dim
 from rnnc._ir.graph import Value
 from rnnc._ir.program import Program
@@ -129,7 +129,8 @@ def refuse_frozen(program: Program) -> None:
         bounds = lows.get(size, [])
         if sum(r.reason == reason for r in program.guards) > 1 and bounds and dims.at_least(size, 0):
             raise UnsupportedError(
-                f"{reason} again and again, as a while loop does, which would tie {size} to about {high}; "
+                f"{reason.partition('; ')[0]} again and again, as a while loop does, which would tie {size} "
+                f"to about {high}; "
                 "write the loop as `for t in range(...)`, or fix the length with shapes= to have it unrolled"
             )
 
@@ -187,10 +188,9 @@ def _trial(
         return list(arguments.arrays)
     for length in range(1, _TRIAL_LIMIT):
         trial = sizes | dict.fromkeys(counted, length)
-        with suppress(InputError):
-            check_guards(program.guards, trial)
-            if all(dims.evaluate(count, trial) >= _TRIAL_STEPS for count in counts):
-                return _within_range(resized(arguments.arrays, types, trial), length)
+        is_long = all(dims.evaluate(count, trial) >= _TRIAL_STEPS for count in counts)
+        if is_long and not broken_guard(program.guards, trial):
+            return _within_range(resized(arguments.arrays, types, trial), length)
     return list(arguments.arrays)
 
 

@@ -10,12 +10,13 @@ from torch import nn
 from torch.jit import ScriptFunction, ScriptModule
 
 from rnnc._errors import UnsupportedError
+from rnnc._importers.formats import NOT_VIA_ONNX
 from rnnc._importers.pytorch.session import is_tracing, refusal
 
 _CALL = ScriptFunction.__call__
 _NO_SOURCE = (
     "is TorchScript whose Python original is not known, as after torch.jit.trace, freeze or load; "
-    "compile the original, or export it to ONNX"
+    f"compile the original, into which a module's state_dict() loads. {NOT_VIA_ONNX}"
 )
 
 

@@ -101,5 +101,5 @@ def safe_softmax(x: Tensor) -> Tensor:
     "feature_alpha_dropout", kind=Kind.RAW,
 )  # fmt: skip
 def dropout(x: Any, p: float = 0.5, training: bool = True, train: bool = True) -> Any:
-    require_inference(training and train and p > 0, "dropout")
+    require_inference(training and train and p > 0, "dropout", "train=self.training")
     return x

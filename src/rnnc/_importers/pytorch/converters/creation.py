@@ -17,10 +17,11 @@ from rnnc._importers.pytorch.sequences import as_steps
 from rnnc._importers.pytorch.session import refusal
 from rnnc._ir.dims import Dim
 from rnnc._trace import Tensor
+from rnnc._trace.sizes import placed
 
 _RANDOM = (
-    "random numbers are drawn, and an engine gives the same answer every time; call model.eval(), or pass "
-    "the random values in as an argument of forward"
+    "random numbers are drawn, and an engine gives the same answer every time; pass them in as an argument "
+    "of forward, or draw them only `if self.training` and call model.eval()"
 )
 
 
@@ -150,12 +151,12 @@ def one_hot(x: Tensor, num_classes: Any = -1) -> Typed:
     "multinomial", "gumbel_softmax", kind=Kind.RAW,
 )  # fmt: skip
 def random(*args: Any, **kwargs: Any) -> Proxy:
-    raise refusal(_RANDOM)
+    raise refusal(placed(_RANDOM))
 
 
 @converts("normal_", "uniform_", "exponential_", "random_", kind=Kind.RAW)
 def fill_randomly(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     """Harmless until it is read, as in a layer that `forward` builds and then gives other weights."""
     proxy_of(tensor).write(0)
-    proxy_of(tensor).memory.in_doubt = _RANDOM
+    proxy_of(tensor).memory.in_doubt = placed(_RANDOM)
     return tensor

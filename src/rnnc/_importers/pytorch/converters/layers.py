@@ -134,7 +134,7 @@ def instance_norm(
 ) -> Tensor:
     if use_input_stats and running_mean is None:
         return _own_statistics(x, list(range(2, x.ndim)), weight, bias, eps)
-    require_inference(use_input_stats, "instance normalisation")
+    require_inference(use_input_stats, "instance normalisation", "use_input_stats=self.training")
     return norms.batch_norm(x, running_mean, running_var, weight, bias, eps)
 
 

@@ -67,7 +67,7 @@ def attention(
     scale: Any = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    require_inference(dropout_p > 0, "the dropout of attention")
+    require_inference(dropout_p > 0, "the dropout of attention", "dropout_p=0 unless self.training")
     if enable_gqa:
         key, value = (repeat_interleave(x, query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     width: dims.Dim = query.shape[-1]

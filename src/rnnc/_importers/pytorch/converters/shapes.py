@@ -73,14 +73,20 @@ def _squeezed_axes(x: Proxy, axes: tuple[Any, ...], dim: Any) -> list[int]:
 
 def _decided_squeeze(x: Proxy, axes: list[int]) -> Proxy:
     """The rank of the result depends on which sizes are 1, so the example's answer is guarded."""
-    reason = "squeeze() gives another rank where this size is 1; index with [..., 0] or name the axis"
     shape = x.form.shape
-    ones = [axis for axis in axes if not t.decide(shape[axis], 2, reason) and _is_one(shape[axis])]
+    sure = tuple(axis for axis in axes if shape[axis] == 1)
+    advice = (
+        f"write squeeze({sure if len(sure) > 1 else sure[0]}) to drop only what is always 1"
+        if sure
+        else "leave the squeeze out, or take the axis away by an index, as in select(axis, 0)"
+    )
+
+    def is_dropped(axis: int) -> bool:
+        reason = f"squeeze drops axis {axis} only where its size is 1, which changes the rank; {advice}"
+        return not t.decide(shape[axis], 2, reason) and t.decide(shape[axis], 1, reason, exact=True)
+
+    ones = [*filter(is_dropped, axes)]
     return x.viewed(lambda y: t.squeeze(y, *ones))
-
-
-def _is_one(size: Dim) -> bool:
-    return t.decide(size, 1, "only an axis of size 1 is squeezed", exact=True)
 
 
 @converts("unsqueeze", kind=Kind.VIEW)

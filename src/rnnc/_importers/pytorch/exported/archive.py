@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import io
 import json
-import math
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,10 +13,11 @@ from typing import Any
 import torch
 
 from rnnc._errors import FormatError, UnsupportedError
-from rnnc._importers.reading import check_packing, unpacked
-from rnnc._ir import limits
+from rnnc._importers.formats import VIA_MODULE
+from rnnc._importers.reading import check_packing, check_stretch, reading, unpacked
 
-VIA_MODULE = "build the torch.nn.Module in Python, load the weights into it, and pass it to rnnc.compile"
+# What a damaged archive raises, beyond the misfits of any file.
+ERRORS = (RuntimeError, MemoryError, StopIteration, EOFError, zipfile.BadZipFile, zlib.error)
 _SCHEMA = 8  # the major version of the graph's JSON
 _STRIDED = 7
 
@@ -61,21 +59,12 @@ def variant(union: dict[str, Any]) -> tuple[str, Any]:
     return kind, value
 
 
-@contextmanager
-def reading(name: str) -> Iterator[None]:
-    malformed = (ValueError, TypeError, LookupError, AttributeError, RuntimeError, MemoryError, StopIteration)
-    try:
-        yield
-    except (*malformed, ArithmeticError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise FormatError(f"{name} is damaged ({error!r:.200}); copy or export it again") from error
-
-
 def read_archive(source: Path | torch.export.ExportedProgram) -> Archive:
     name = str(source) if isinstance(source, Path) else "the exported program"
     content: Path | io.BytesIO = source if isinstance(source, Path) else io.BytesIO()
     if not isinstance(source, Path):
         torch.export.save(source, content)
-    with reading(name), zipfile.ZipFile(content) as file:
+    with reading(name, *ERRORS), zipfile.ZipFile(content) as file:
         if isinstance(source, Path):
             check_packing(file, source.stat().st_size, name)
         members = {member.partition("/")[2]: member for member in file.namelist()}
@@ -116,8 +105,7 @@ def _tensor(name: str, stored: bytes, meta: dict[str, Any]) -> torch.Tensor:
         raise FormatError(
             f"the archive holds no dense values for {name!r}; export the model with its weights"
         )
-    storage = torch.frombuffer(bytearray(stored), dtype=_DTYPES[meta["dtype"]])
-    if math.prod(shape) > len(storage) + limits.STRETCHED_ELEMENTS:
-        raise limits.too_stretched()
+    storage = torch.frombuffer(bytearray(stored), dtype=dtype)
+    check_stretch(shape, len(storage))
     view = storage.as_strided(shape, strides, meta["storage_offset"]["as_int"])  # checks the bounds
-    return view.to(dtype).contiguous()
+    return view.contiguous()

@@ -15,12 +15,13 @@ from rnnc import _trace as t
 from rnnc._errors import FormatError, InputError, UnsupportedError
 from rnnc._importers.options import Options
 from rnnc._importers.pytorch.exported import axes, operators
-from rnnc._importers.pytorch.exported.archive import Archive, dtype_of, read_archive, reading, variant
+from rnnc._importers.pytorch.exported.archive import ERRORS, Archive, dtype_of, read_archive, variant
 from rnnc._importers.pytorch.exported.frozen_sizes import FrozenSizes, with_fitting_state
 from rnnc._importers.pytorch.importer import import_module
 from rnnc._importers.pytorch.proxy import Proxy, proxy_of, to_array
 from rnnc._importers.pytorch.session import is_tracing
 from rnnc._importers.pytorch.trees import leaves
+from rnnc._importers.reading import reading
 from rnnc._importers.signature import identifier
 from rnnc._importers.weights import are_kept_apart, as_weight
 from rnnc._ir import limits
@@ -39,7 +40,7 @@ def import_archive(source: Source, options: Options) -> Program:
     archive = read_archive(source)
     labels = [axis for shape in options.shapes.values() for axis in shape if isinstance(axis, str)]
     named = [identifier(label) for label in labels]
-    with reading(archive.name):
+    with reading(archive.name, *ERRORS):
         replay = _Replay(archive, named)
         module, example = replay.module(), replay.example()
     if isinstance(options.example, tuple):
@@ -62,7 +63,7 @@ def import_archive(source: Source, options: Options) -> Program:
 def module_of(source: Source) -> torch.nn.Module:
     """Outside a trace it runs PyTorch's own operators, so it is a reference for the engine."""
     archive = read_archive(source)
-    with reading(archive.name):
+    with reading(archive.name, *ERRORS):
         return _Replay(archive, ()).module()
 
 
