@@ -176,7 +176,7 @@ def test_an_unknown_rank_needs_an_example():
         ({"pin": {"z": 1}}, "inputs are 'x'"),
         ({"example": {"z": X}}, "inputs are 'x'"),
         ({"example": (X, X)}, "has 2 arguments"),
-        ({"example": (X[0],)}, "declares 2 axes"),
+        ({"example": (X[0],)}, "add the missing axis"),
         ({"example": (X,), "shapes": {"x": (2, 3)}}, "but shapes= says"),
         ({"example": (X,), "shapes": {"x": ("n", "n")}}, "different names"),
         ({"pin": {"x": W}}, "the model takes"),
