@@ -205,7 +205,7 @@ def test_default_shapes_obey_the_guards():
     [
         ({"shapes": {"width": (1, 2, 3)}}, r"the sizes are \['B', 'T'\]"),
         ({"shapes": {"T": (9, 5, 20)}}, "order them"),
-        ({"shapes": {"T": (1, 5, 20)}}, "at the least shapes.*T >= 3"),
+        ({"shapes": {"T": (1, 5, 20)}}, "at the least shapes.*T to be at least 3"),
         ({"shapes": {"T": 5}}, "three sizes"),
         ({"shapes": {"x0": [(5, 1, 3)] * 3}}, "which has shape"),
         ({"shapes": {"x0": [(5, 1, 4)] * 3, "T": (5, 6, 7)}}, "both"),
