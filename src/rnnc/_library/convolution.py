@@ -60,7 +60,7 @@ def conv_transpose(
 
 
 def geometry(strides: Sequence[int], padding: Padding, dilations: Sequence[int]) -> dict[str, Any]:
-    """As the attributes of a named layer, which must be hashable."""
+    """These options as the attributes of a named layer, which must be hashable."""
     return {"strides": tuple(strides), "padding": tuple(map(tuple, padding)), "dilations": tuple(dilations)}
 
 

@@ -322,7 +322,7 @@ def _position_of(function: str, x: Tensor, axis: int, keepdims: bool, last: bool
 
 
 def _sorting_order(keys: Tensor, descending: bool) -> Tensor:
-    """Along the last axis: each element's rank is the number that go before it."""
+    """The positions that sort the last axis. An element's rank is the number that go before it."""
     own, other = t.expand_dims(keys, -1), t.expand_dims(keys, -2)
     high, low = (other, own) if descending else (own, other)
     beats, ties = high > low, high == low
@@ -334,7 +334,7 @@ def _sorting_order(keys: Tensor, descending: bool) -> Tensor:
 
 
 def _select_in_rounds(keys: Tensor, k: Dim, largest: bool) -> Tensor:
-    """Along the last axis: `k` times, the best element not yet taken."""
+    """The positions of the best `k` along the last axis, found by taking the best one `k` times."""
     size, far = keys.shape[-1], np.inf if keys.dtype.is_float else 2**63 - 1
     places, number = t.arange(size), keys == keys
 

@@ -93,7 +93,7 @@ def _by_channel(array: Array, channel_axes: Sequence[int], most: int = _SAMPLES)
 
 
 def _spread_and_middle(samples: Array) -> tuple[Array, Array]:
-    """For each row. The spread is NaN where there are too few distinct values to tell."""
+    """The spread and the median of each row. With too few distinct values, the spread is NaN."""
     ordered = np.sort(samples, axis=1)
     with np.errstate(all="ignore"):
         gaps = np.diff(ordered, axis=1, prepend=np.nan)

@@ -163,7 +163,7 @@ def _is_jump(graph: Graph, node: Node) -> bool:
 
 
 def _is_weight(value: Value) -> bool:
-    """By its size alone, since inside a loop a constant looks like any other input."""
+    """Judges by size alone, since inside a loop a constant looks like any other input."""
     return isinstance(size := value.type.size, int) and size >= _LEAST_ROUNDED_WEIGHTS
 
 

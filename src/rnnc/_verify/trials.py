@@ -108,7 +108,7 @@ class _Session(Pair):
             self.notes.append(f"not tried: {title}, since the engine needs {guard} ({guard.reason})")
 
     def source_boundaries(self, model: Any, feeds: Feeds) -> list[Boundaries]:
-        """Those of the model as it is now, which may have changed since the engine was compiled."""
+        """The boundaries of the model as it is now, which may have changed since it was compiled."""
         with suppress(RnncError):
             return [Boundaries(reimported(model, self.program, list(feeds.values())))]
         return []

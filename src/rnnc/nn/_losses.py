@@ -145,7 +145,7 @@ def scores_of(value: Any) -> Tensor:
 
 
 def log_probabilities(logits: Tensor, counted: Tensor) -> Tensor:
-    """Over the last axis. Positions that do not count get even odds."""
+    """The log-softmax over the last axis. Positions that do not count get a uniform distribution."""
     logits = t.where(t.expand_dims(counted, -1), logits, 0)
     shifted = logits - stop_gradient(t.max(logits, -1, keepdims=True))
     return shifted - t.log(t.sum(t.exp(shifted), -1, keepdims=True))
@@ -190,7 +190,7 @@ def _paired(outputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
 
 
 def _probabilities(targets: Tensor, counted: Tensor) -> Tensor:
-    """Zero where they do not count. The range has slack for the rounding of a softmax or a blend."""
+    """The targets, checked to lie in [0, 1] with slack for rounding; zero where they do not count."""
     targets = t.where(counted, t.floating(targets), 0)
     outwards = t.where(targets < 0, t.floor(targets + 1e-5), t.ceil(targets - 1e-5))
     t.check_range(t.cast(outwards, t.INT), 0, 1, "a target near")

@@ -142,7 +142,7 @@ class Module(Layer):
             return result
 
     def _own_parameters(self) -> list[Parameter]:
-        """Those that belong to no layer inside this one."""
+        """The parameters that belong to this layer itself, and to no layer inside it."""
         found = [(path, item) for path, item in members(self) if item is not self]
         layers = tuple(f"{path}." for path, item in found if isinstance(item, Layer))
         own = (x for path, x in found if isinstance(x, Parameter) and not path.startswith(layers))

@@ -145,7 +145,7 @@ def _attributes(op: ops.Composite, xs: Mapping[str, Item]) -> dict[str, Any]:
 
 
 def _activations(op: ops.Composite) -> list[Activation]:
-    """With every parameter spelled out, since runtimes differ in their defaults."""
+    """The cell's activations with every parameter spelled out, since runtimes' defaults differ."""
     options = dict(op.attributes)
     spelled: dict[Activation, Activation] = {("identity",): ("affine", 1.0, 0.0), ("elu",): ("elu", 1.0)}
     given: Any = options.get("activations") or [options["activation"]]

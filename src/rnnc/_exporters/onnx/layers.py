@@ -36,7 +36,7 @@ def has_node(dialect: Dialect, op: ops.Composite, operands: Sequence[Tensor]) ->
 
 @rule(ops.Composite)
 def _composite(w: Writer, op: ops.Composite, types: Types, xs: Items) -> str | Sequence[str]:
-    """Those without a node have been inlined by now."""
+    """Writes a layer's node. The composites for which ONNX has none have been inlined by now."""
     write = partial(_LAYERS[op.name].write, w, op, types, dict(zip(op.operands, xs)))
     if op.name not in ("conv", "conv_transpose", "pool"):
         return write()

@@ -25,7 +25,7 @@ _LONGEST_RULE = 300  # characters, in the name of a node
 
 
 def count_rules(program: Program) -> int:
-    """Its guards and checks."""
+    """The number of guards and checks by which the program may refuse a call."""
     return len(program.guards) + sum(isinstance(node.op, ops.Check) for node in program.graph.walk())
 
 

@@ -133,7 +133,7 @@ def _arguments(network: Network, names: Sequence[str]) -> Branch:
 
 
 def _input_refs(network: Network) -> dict[str, Ref]:
-    """By the key of a dict of inputs, and otherwise by the name of the input layer."""
+    """The model's inputs, named by their keys if they form a dict, and otherwise by their layers."""
     if isinstance(network.inputs, dict) and all(isinstance(x, Ref) for x in network.inputs.values()):
         return dict(network.inputs)
     return {ref.call[0]: ref for ref in flatten(network.inputs)}

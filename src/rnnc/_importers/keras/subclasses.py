@@ -61,7 +61,7 @@ def run(model: Any, tensors: Mapping[str, Any], directly: bool = False) -> Any:
 
 
 def _parameters(model: Any) -> list[str]:
-    """Those of `call` that may take tensors."""
+    """The parameters of `call` that may take tensors."""
     return [
         name
         for name, item in inspect.signature(model.call).parameters.items()

@@ -65,7 +65,7 @@ def _by_name(parts: list[Layer], named: Named) -> list[Named] | None:
 
 
 def _by_halves(layer: Layer, named: Named) -> list[Named] | None:
-    """For a Bidirectional over layers with an unknown number of weights."""
+    """The forward and backward weights of a Bidirectional over custom layers, told by their paths."""
     if layer.kind != "Bidirectional" or all(name is not None for _, name, _ in _slots(layer)):
         return None
     backward = [pair for pair in named if "/backward_" in f"/{pair[0]}"]

@@ -175,7 +175,7 @@ class Adapter(Framework):
             return self._call(given | pins | dict.fromkeys(self._dropped_inputs()))
 
     def _call(self, given: dict[str, Any]) -> Any:
-        """By position as far as possible, since forward may take *args."""
+        """Passes as many arguments by position as it can, since `forward` may take *args."""
         positional = []
         for parameter in inspect.signature(self._model.forward).parameters.values():
             if parameter.kind == parameter.VAR_POSITIONAL:

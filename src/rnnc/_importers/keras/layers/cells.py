@@ -80,7 +80,7 @@ def _from_cudnn(matrix: Tensor, gates: int) -> Tensor:
 
 
 def _activations(site: Site) -> list[AnyActivation]:
-    """That of the gates, and that of the candidate. The configs of the CuDNN layers name neither."""
+    """The activations of the gates and of the candidate. The CuDNN layers' configs name neither."""
     config, version = site.layer.config, site.version
     is_old = version.is_standalone and not version.since(2, 3) and "CuDNN" not in site.layer.kind
     gate = config.get("recurrent_activation", "hard_sigmoid" if is_old else "sigmoid")

@@ -141,7 +141,7 @@ def _tensor(x: Any) -> Tensor:
 
 
 def _tensors(*operands: Any) -> list[Tensor]:
-    """In one type. Numbers keep all their digits beside a float64 tensor."""
+    """The operands as tensors of one type. A number keeps all its digits beside a float64 tensor."""
     is_plain = [not any(isinstance(item, Tensor | Expr) for item in flatten(x)) for x in operands]
     return t.promote(*(x if plain else _tensor(x) for x, plain in zip(operands, is_plain)))
 
