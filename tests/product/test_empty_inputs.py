@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_close, program_of, tensor_type
+from onnx_models import model_of
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
@@ -154,3 +155,35 @@ def test_an_empty_chunk_with_wired_state():
     stream = engine.stream(2)
     parts = [stream(chunk) for chunk in np.split(x, [0, 2, 2])]
     assert_close(np.concatenate(parts), engine(x, np.zeros((1, 2, 4)))[0])
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: x.new_full((3,), -1.0) if len(x) == 0 else x.sum(0),
+        lambda self, x: x.sum(0) if x.size(0) > 0 else x.new_ones(3),
+        lambda self, x: x.sum(0) if x.numel() else x.new_ones(3),
+    ],
+)
+def test_an_empty_call_is_refused_if_the_model_has_a_branch_for_it(forward, tmp_path):
+    model = type("Model", (nn.Module,), {"forward": forward})().eval()
+    rnnc.compile(model, (torch.randn(2, 3),)).save(tmp_path / "model.rnnc")
+    engine = rnnc.load(tmp_path / "model.rnnc")
+    assert_close(engine(torch.ones(1, 3)), [1.0, 1.0, 1.0])
+    with pytest.raises(rnnc.InputError, match=r"test_empty_inputs.py:\d+ goes another way for an empty axis"):
+        engine(torch.zeros(0, 3))
+
+
+def test_only_the_axis_that_a_graph_tests_must_hold_something():
+    text = """(float[rows, steps] x) => (float[rows] y) {
+        steps = Shape<start=1>(x)
+        is_empty = Equal(steps, zero)
+        total = ReduceSum<keepdims=0>(x, one)
+        y = If(is_empty) <
+            then_branch = a () => (float[rows] z) { z = Exp(total) },
+            else_branch = b () => (float[rows] z) { z = Neg(total) }>
+    }"""
+    engine = rnnc.compile(model_of(text, zero=[0], one=[1]))
+    assert engine(np.ones((0, 2), "f4")).shape == (0,)
+    with pytest.raises(rnnc.InputError, match="another branch for an empty axis"):
+        engine(np.ones((2, 0), "f4"))

@@ -1,10 +1,12 @@
-"""What the branches of graph formats share: learning about each side without keeping it."""
+"""What the branches of graph formats share: settling the condition, and learning about each side."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from rnnc._errors import FormatError, UnsupportedError
 from rnnc._importers import sizes
+from rnnc._importers.symbolic import Condition
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 from rnnc._ir.graph import Guard, IllTypedError
@@ -21,6 +23,30 @@ class DryRun:
     is_safe: bool = False  # it cannot fail, and holds no loop
     has_products: bool = False
     types: Sequence[TensorType] | None = None  # of its results, if it runs at any size
+
+
+def condition_of(x: Tensor) -> Condition:
+    """What the sizes show of a branch's condition, which is one boolean."""
+    known: Condition = sizes.scalar_of(x)
+    if isinstance(known, bool):
+        refuse_empty_axes(
+            partial(sizes.differs_when_empty, x), "the model takes another branch for an empty axis"
+        )
+    return known
+
+
+def refuse_empty_axes(differs: Callable[[str], bool], reason: str) -> None:
+    """Tracing takes each axis to hold something, which settles a test such as `len(x) == 0`.
+
+    `differs` tells whether the test goes the other way with a symbol at 0. A guard then refuses such calls.
+    """
+    traced = current().sizes
+    for name in traced.free:
+        if differs(name):
+            guard = Guard(
+                dims.symbol(name), 1, False, f"{reason}; handle that case before you call the engine"
+            )
+            traced.guards.setdefault((guard.left - 1, False), guard)
 
 
 def dry_run(side: Callable[[], Sequence[Tensor]], unless: Mapping[str, Dim] | None = None) -> DryRun:

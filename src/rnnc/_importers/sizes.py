@@ -1,9 +1,9 @@
 """Reading shapes, axes and conditions out of the small tensors that a graph computes from sizes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from itertools import count
 from typing import Any, TypeAlias
 
@@ -39,10 +39,12 @@ _LARGEST = 64  # elements; a larger tensor is data, never a shape
 class SymbolicEvaluator:
     """Follows the traced graph back from a small tensor, and gives an object array of symbolic elements."""
 
-    def __init__(self) -> None:
+    def __init__(self, given: Mapping[str, int] | None = None) -> None:
+        self._given = given or {}  # values for some symbols
         self.arithmetic = Arithmetic()
         self.found: dict[Value, Array | None] = {}  # None for floats that depend on data
         self.truncated: dict[Value, Tensor] = {}  # so that equal floats give one size
+        self.when_empty = cache(lambda name: SymbolicEvaluator({name: 0}))
         self._numbers = count()
 
     def unknown(self, low: int = -(2**62)) -> Expr:
@@ -69,7 +71,7 @@ class SymbolicEvaluator:
             if (known := known_array(value)) is not None:
                 return _mapped(ratio_of, known) if value.type.dtype.is_float else known.astype(object)
             if value.node is not None and isinstance(value.node.op, Size):
-                return np.array(value.node.op.size, object)
+                return np.array(dims.substitute(value.node.op.size, self._given), object)
             if given and len(given) == len(operands):
                 return given[0] if value.node is None else self._evaluated(value.node, given)
         except UnknownError:
@@ -133,9 +135,17 @@ def simplified(x: Tensor) -> Tensor:
     if x.dtype.is_float or not _is_small(x.value) or x.known is not None:
         return x
     found = elements_of(x)
-    if found and all(isinstance(item, int | Expr) and is_pure(item) for item in found):
-        return t.cast(t.reshape(tensor_of(found), x.shape), x.dtype)
-    return x
+    if not found or not all(isinstance(item, int | Expr) and is_pure(item) for item in found):
+        return x
+    if x.dtype == t.BOOL and any(differs_when_empty(x, name) for name in current().sizes.free):
+        return x
+    return t.cast(t.reshape(tensor_of(found), x.shape), x.dtype)
+
+
+def differs_when_empty(x: Tensor, name: str) -> bool:
+    """Whether booleans that are known while every axis holds something may change with this one at 0."""
+    found = evaluator().when_empty(name).elements(x.value)
+    return found is not None and all(map(is_pure, found.flat)) and list(found.flat) != elements_of(x)
 
 
 def tensor_of(sizes: Sequence[Dim]) -> Tensor:

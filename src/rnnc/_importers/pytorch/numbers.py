@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from rnnc import _trace as t
+from rnnc._importers.branches import refuse_empty_axes
 from rnnc._importers.pytorch import steps
 from rnnc._importers.pytorch.frames import caller, feeds_loop, repeats_loop, site_of
 from rnnc._importers.pytorch.session import session
@@ -304,10 +305,15 @@ def _compare(name: str, difference: Dim) -> bool:
     if not isinstance(difference, int) and repeats_loop(frame):
         extent = steps.Extent(difference, site_of(frame))
         raise steps.irregular("a while loop tests a size, where `for t in range(...)` is needed", extent)
-    if name in ("eq", "ne"):
-        return steps.holds(difference, True, reason) == (name == "eq")
-    margin = {"ge": difference, "gt": difference - 1, "le": -difference, "lt": -difference - 1}[name]
-    return steps.holds(margin, False, reason)
+    is_exact = name in ("eq", "ne")
+    margin = {"gt": difference - 1, "le": -difference, "lt": -difference - 1}.get(name, difference)
+    known = partial(dims.equal if is_exact else dims.at_least, b=0)
+    if known(margin) is not None and not frame.f_globals.get("__name__", "").startswith("torch."):
+        refuse_empty_axes(
+            lambda name: known(dims.substitute(margin, {name: 0})) != known(margin),
+            f"{site_of(frame)} goes another way for an empty axis",
+        )
+    return steps.holds(margin, is_exact, reason) != (name == "ne")
 
 
 def _method(name: str, reflected: bool) -> Callable[[Any, Any], Any]:

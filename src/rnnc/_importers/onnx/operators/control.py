@@ -7,7 +7,7 @@ from functools import partial
 from rnnc import _trace as t
 from rnnc._errors import FormatError, UnsupportedError
 from rnnc._importers import sizes
-from rnnc._importers.branches import dry_run
+from rnnc._importers.branches import condition_of, dry_run
 from rnnc._importers.onnx.model import Graph
 from rnnc._importers.onnx.registry import operator
 from rnnc._importers.onnx.scope import Call, Scope
@@ -23,7 +23,7 @@ def branch(
     call: Call, condition: Tensor, *, then_branch: Graph, else_branch: Graph
 ) -> Sequence[Item | Tensor]:
     branches = {True: then_branch, False: else_branch}
-    known = sizes.scalar_of(t.cast(condition, t.BOOL))
+    known = condition_of(t.cast(condition, t.BOOL))
     if isinstance(known, bool):
         return call.scope.run_body(branches[known], [])
     scope = replace(call.scope, step=None)

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from rnnc import _trace as t
 from rnnc._importers import sizes
-from rnnc._importers.branches import DryRun, dry_run
+from rnnc._importers.branches import DryRun, condition_of, dry_run
 from rnnc._importers.symbolic import Comparison, is_pure
 from rnnc._importers.tensorflow import values
 from rnnc._importers.tensorflow.arrays import INT32
@@ -115,7 +115,7 @@ def device_index(*, device_names: Sequence[str]) -> Tensor:
 def _choose(
     call: Call, condition: Tensor, then: _Side, otherwise: _Side, is_conditional: bool = False
 ) -> _Results:
-    known = sizes.scalar_of(condition)
+    known = condition_of(condition)
     if isinstance(known, bool):
         return (then if known else otherwise)(is_conditional)
     first, second = _dry_run(then), _dry_run(otherwise)
