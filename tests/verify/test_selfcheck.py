@@ -177,3 +177,10 @@ def test_sound_models_pass(name):
 def test_a_model_that_cannot_run_is_compiled_with_a_warning():
     with pytest.warns(UserWarning, match="not checked.*ZeroDivisionError"):
         rnnc.compile(with_opaque(lambda x: 1 / 0), frames())
+
+
+def test_an_example_of_zeros_is_spared_the_interpreter(monkeypatch):
+    monkeypatch.delattr("rnnc._verify.selfcheck._settle")
+    torch.manual_seed(0)
+    model, x = nn.LSTM(32, 64, 2, bidirectional=True).eval(), torch.zeros(200, 4, 32)
+    assert torch.allclose(rnnc.compile(model, (x,))(x)[0], model(x)[0], atol=1e-6)
