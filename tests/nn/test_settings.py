@@ -7,6 +7,7 @@ import functools
 import logging
 import pickle
 import sys
+import time
 import types
 from dataclasses import dataclass
 
@@ -16,7 +17,7 @@ import torch
 from helpers import assert_close
 from nn.support import normal
 
-from rnnc import InputError, nn
+from rnnc import InputError, UnsupportedError, nn
 from rnnc.nn import _engines
 
 X = normal(2, 3)
@@ -206,3 +207,26 @@ def test_an_optimizers_setting_takes_effect_at_the_next_step():
 def test_a_setting_that_would_do_nothing_is_refused(owner, name, value, message):
     with pytest.raises(InputError, match=message):
         setattr(owner, name, value)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: x + np.random.rand(),
+        lambda self, x: x + np.random.default_rng().normal(size=3),
+        lambda self, x: x + time.perf_counter() % 1,
+    ],
+)
+def test_a_random_number_or_the_time_is_never_frozen(forward):
+    model = type("Noisy", (nn.Model,), {"forward": forward})()
+    with pytest.raises(UnsupportedError, match="pass them as an argument"):
+        model(np.zeros((1, 3)))
+
+
+def test_a_seeded_table_and_a_timer_are_no_hindrance():
+    class Timed(nn.Model):
+        def forward(self, x):
+            logging.debug("traced at %s", time.time())
+            return x + np.random.default_rng(3).normal(size=3)
+
+    assert_close(Timed()(np.zeros((1, 3)))[0], np.random.default_rng(3).normal(size=3))

@@ -32,9 +32,9 @@ def by_name(option: str, value: Any) -> dict[str, Any]:
     return dict(value)
 
 
-def is_count(value: Any) -> bool:
+def is_count(value: Any, least: int = 1) -> bool:
     try:
-        return not isinstance(value, bool) and operator.index(value) >= 1
+        return not isinstance(value, bool) and operator.index(value) >= least
     except TypeError:
         return False
 

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from rnnc._errors import InputError
+from rnnc._importers.options import is_count
 
 
 def count(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+    if not is_count(value, least):
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r:.80}")
     return int(value)
 

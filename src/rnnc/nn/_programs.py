@@ -13,7 +13,10 @@ from rnnc._importers.options import Options
 from rnnc._importers.signature import Declared, as_array, check_names, signature
 from rnnc._importers.unused import without_unused_inputs
 from rnnc._ir.dims import Expr
+from rnnc._ir.graph import Graph
 from rnnc._ir.program import Branch, Port, Program, Tree
+from rnnc._ir.types import stored_elements
+from rnnc._ops import Constant
 from rnnc._runtime.nesting import nester
 from rnnc._trace.tensor import copied
 from rnnc.nn._parameter import parameter_lock
@@ -122,9 +125,15 @@ def program_of(method: Method, given: Mapping[str, Any], options: Options | None
 
     with parameter_lock():
         graph, guards = t.trace(run, inputs.types, inputs.hints, inputs.keep)
-        if Snapshot(method.model).holds_tensors():
-            # A tensor was left in an attribute. If the next call would read it, a second trace raises.
-            t.trace(run, graph.input_types, inputs.hints, inputs.keep)
+        snapshot = Snapshot(method.model)
+        if snapshot.holds_tensors() or snapshot.may_vary():
+            # If the next call would read a tensor that was left in an attribute, a second trace raises.
+            again, _ = t.trace(run, graph.input_types, inputs.hints, inputs.keep)
+            if snapshot.may_vary() and _constants(again) != _constants(graph):
+                raise UnsupportedError(
+                    f"{type(method.model).__name__} computes with other numbers each time it runs, as from a "
+                    "random generator or a clock, and compiling would freeze them; pass them as an argument"
+                )
     result_tree = results[-1]
     output_names = _distinct(leaf_names(result_tree, ""))
     if chosen is not None and isinstance(result_tree, Branch):
@@ -137,6 +146,10 @@ def program_of(method: Method, given: Mapping[str, Any], options: Options | None
         tree,
         result_tree,
     )
+
+
+def _constants(graph: Graph) -> list[bytes]:
+    return [stored_elements(x.op.array).tobytes() for x in graph.walk() if isinstance(x.op, Constant)]
 
 
 def _example(name: str, value: Any) -> Any:

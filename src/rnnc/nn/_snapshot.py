@@ -1,6 +1,7 @@
 """Telling whether a compiled model is out of date, because something that its code read has changed."""
 
 import operator
+import re
 import sys
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping
@@ -36,6 +37,9 @@ _ENTRIES = frozenset(
     """forward train_step loss initial_state begin_state state_shapes unroll __call__ __getattr__ __getitem__
     __getattribute__ __get__ __iter__ __len__ __bool__ __float__ __index__ __array__""".split()  # noqa: SIM905
 )
+_VARYING = re.compile(
+    r".*rand.*|.*normal|uniform|integers|choices?|permutation|shuffle|time|now|perf_counter"
+)
 _READ_ANY_ATTRIBUTE = frozenset({"getattr", "vars", "__dict__", "attrgetter"})
 _WRAPPED = {
     partial: ("func", "args", "keywords"),
@@ -69,6 +73,10 @@ class Snapshot:
         return contents == self._contents and (
             all(map(operator.is_, objects, self._objects)) or all(map(_is_same, objects, self._objects))
         )
+
+    def may_vary(self) -> bool:
+        """Whether the code names something that may be a random generator or a clock."""
+        return any(_VARYING.fullmatch(name) for name in self._places.names)
 
     def holds_tensors(self) -> bool:
         return any(type(item) is Tensor for item in self._objects)
