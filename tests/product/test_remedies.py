@@ -239,6 +239,24 @@ def test_sequences_for_map_and_swapped_axes():
     assert_close(engine(swapped.swapaxes(1, 2)), expected)
 
 
+def test_arguments_that_an_engine_or_a_stream_holds_itself():
+    engine = rnnc.compile(gru_model(), pin={"gain": 1.5}, state={"h": "h_out"})
+    x, h, gain = INPUTS.values()
+    assert "leave out the pinned ['gain']" in refusal(engine, x, h, gain)
+    assert_close(engine(x, h)[0], OUTPUTS["y"])
+    stream = engine.stream(2)
+    assert "feeds ['h'] itself, so leave that out, or assign stream.state" in refusal(stream, x, h=h)
+    assert "by name to run()" in refusal(stream, {"x": x})
+    stream.state = {"h": h}
+    assert_close(stream.run({"x": x})["y"], OUTPUTS["y"])
+
+
+def test_a_shape_for_an_example():
+    source = model(lambda m, x: m.gru(x)[0])
+    assert "such as torch.randn(2, 5, 3)" in refusal(import_program, source, torch.Size([2, 5, 3]))
+    assert_matches(source, normal((2, 5, 3)))
+
+
 class Counter(nn.Module):
     """It keeps a state between calls, which torch.onnx.export would freeze."""
 
@@ -425,6 +443,8 @@ N, M = dims.symbol("n"), dims.symbol("m")
         ((N + 15) // 32, "==", 1, "n to be from 17 to 48"),
         (N % 512, "==", 0, "n to be a multiple of 512"),
         (N % 48000, "==", 0, "n to be a multiple of 48000"),
+        (N % 7, ">=", 1, "n to be no multiple of 7"),
+        (2, ">=", N % 4, "n to be none of 3, 7, 11, 15 and so on"),
         (N % 4, "==", 1, "n to be one of 1, 5, 9, 13 and so on"),
         ((N - 3) * (N - 8), ">=", 0, "n to be at most 3, or at least 8"),
         (N, "==", 7, "n to be 7"),

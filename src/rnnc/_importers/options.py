@@ -46,6 +46,8 @@ def _arguments(example: Any) -> tuple[Any, ...] | dict[str, Any] | None:
         return by_name("example", example)
     if hasattr(example, "shape") or type(example).__name__ == "PackedSequence":
         return (example,)
+    if type(example).__name__ == "Size":
+        raise InputError(f"the example is a shape; pass a tensor, such as torch.randn{tuple(example)}")
     if isinstance(example, tuple | list):
         return tuple(example)
     raise InputError(

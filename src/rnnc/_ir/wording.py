@@ -41,11 +41,8 @@ def condition(left: Dim, right: Dim, exact: bool) -> str:
         case (((Call("max", a, b),), 1),) if a == -b and not exact:  # which is how a guard says "a != 0"
             difference, verb = a, "differ from"
     for call in (x for monomial, _ in dims.terms(difference) for x in monomial if isinstance(x, Call)):
-        is_division = exact and call.function == "floordiv"
-        if (
-            is_division
-            and dims.exact_quotient(call.left - call.right * dims.from_atom(call), difference) is not None
-        ):
+        remainder = call.left - call.right * dims.from_atom(call)
+        if exact and call.function == "floordiv" and dims.exact_quotient(remainder, difference) is not None:
             return f"{call.left} to be a multiple of {call.right}"
     larger = dims.from_terms(term for term in dims.terms(difference) if term[1] > 0)
     if isinstance(larger, int):
@@ -66,8 +63,6 @@ def _allowed(symbol: Symbol, difference: dims.Expr, exact: bool) -> str:
 
     constants = [int(digits) for digits in re.findall(r"\b\d+", str(difference)) if len(digits) < 12]
     count = min(64 + 4 * max(constants, default=0), _MOST_WORK // difference.parts)
-    if exact and "//" in str(difference) and count < 4 * max(constants, default=0):
-        return ""  # its period may be longer than the sizes that can be tried
     tried = {*range(symbol.low, symbol.low + count), *_FAR, *constants}
     verdicts = {size: holds(size) for size in sorted(tried) if size >= symbol.low}
     for low, high in list(pairwise(verdicts)):
@@ -76,13 +71,18 @@ def _allowed(symbol: Symbol, difference: dims.Expr, exact: bool) -> str:
             verdicts[middle] = holds(middle)
             low, high = (middle, high) if verdicts[middle] == verdicts[low] else (low, middle)
     runs = [list(run) for held, run in groupby(sorted(verdicts), verdicts.get) if held]
-    if len(runs) > 3:
-        sizes = [size for run in runs for size in run][:4]
+    if (exact or len(runs) > 1) and "//" in str(difference) and count < 4 * max(constants, default=0):
+        return ""  # its period may be longer than the sizes that were tried
+    refused = sorted(size for size in verdicts if not verdicts[size])
+    if len(runs) > 3:  # it repeats, so list the rarer kind
+        allowed = [size for run in runs for size in run]
+        is_rare = allowed[3] >= refused[min(3, len(refused) - 1)]
+        sizes = allowed[:4] if is_rare else refused[:4]
         step = sizes[1] - sizes[0]
-        if sizes[0] in (0, step) and all(b - a == step for a, b in pairwise(sizes)):
-            return f"a multiple of {step}"
-        return f"one of {', '.join(map(str, sizes))} and so on"
-    if len(refused := [size for size in verdicts if not verdicts[size]]) == 1 < len(runs):
+        if all(held == (is_rare == (size % step == 0)) for size, held in verdicts.items()):
+            return f"{'a' if is_rare else 'no'} multiple of {step}"
+        return f"{'one' if is_rare else 'none'} of {', '.join(map(str, sizes))} and so on"
+    if len(refused) == 1 < len(runs):
         return f"other than {refused[0]}"
     spans = []
     for run in runs if refused else ():
@@ -137,9 +137,8 @@ def with_other_rank(shape: Sequence[int], wanted: Sequence[object]) -> str:
         else:
             new = [size for axis, size in enumerate(shape) if axis not in places or size != 1]
         if fits(new, wanted):
-            found.append(
-                (count > 0 and any("batch" in str(wanted[axis]).lower() for axis in places), str(new))
-            )
+            adds_batch = count > 0 and any("batch" in str(wanted[axis]).lower() for axis in places)
+            found.append((adds_batch, str(new)))
     # Of several ways, one that adds a batch is surely meant. Otherwise only the user can choose.
     best = dict.fromkeys(new for is_batch, new in found if is_batch == max(found)[0])
     axes = "axis" if abs(count) == 1 else "axes"

@@ -139,7 +139,9 @@ def _as_array(value: Any, port: Port) -> Array:
     if masked is not None and masked.is_masked(value):
         raise InputError(f"input {port.name!r} is a masked array, and the mask would be lost; use .filled()")
     if value is None:
-        raise InputError(f"input {port.name!r} is None, but the engine was compiled to take an array there")
+        raise InputError(f"input {port.name!r} is None; pass an array, or compile with None in the example")
+    if isinstance(value, dict):
+        raise InputError(f"input {port.name!r} is a dict; pass its array, or give inputs by name to run()")
     try:
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:

@@ -22,9 +22,11 @@ class Signature:
     """Finds each input port's value in a call. A default that was compiled in may be left out."""
 
     def __init__(
-        self, arguments: Branch, ports: Sequence[Port], pins: Iterable[tuple[str, Any]] = ()
+        self, arguments: Branch, ports: Sequence[Port], pins: Iterable[tuple[str, Any]] = (), note: str = ""
     ) -> None:
+        """`note` ends the refusal of an argument too many."""
         self._pins = dict(pins)
+        self._note = note or (f"; leave out the pinned {list(self._pins)}" if self._pins else "")
         self._port_names = [port.name for port in ports]
         self._parameters = dict(zip(map(str, arguments.keys), arguments.children))
         self._unpackers = {name: _unpacker(tree, name) for name, tree in self._parameters.items()}
@@ -73,7 +75,7 @@ class Signature:
             elif name in self._parameters and name not in self._required:
                 self._unpackers[name](inputs[name], [])
             else:
-                raise InputError(f"there is no input {name!r}; the inputs are {self._port_names}")
+                raise InputError(f"there is no input {name!r}; the inputs are {self._port_names}{self._note}")
         for name in self._port_names:
             if name not in inputs:
                 raise InputError(f"input {name!r} is missing; the inputs are {self._port_names}")
@@ -82,7 +84,7 @@ class Signature:
     def _bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         names = list(self._parameters)
         if len(args) > len(names):
-            raise InputError(f"{len(args)} arguments were given, but the engine takes {names}")
+            raise InputError(f"{len(args)} arguments were given, but the engine takes {names}{self._note}")
         bound = dict(zip(names, args))
         for name, value in kwargs.items():
             if name in bound:
@@ -92,7 +94,7 @@ class Signature:
             elif name in self._pins:
                 _check_pinned(value, self._pins[name], name)
             else:
-                raise InputError(f"there is no argument {name!r}; the engine takes {names}")
+                raise InputError(f"there is no argument {name!r}; the engine takes {names}{self._note}")
         for name in self._required:
             if name not in bound:
                 raise InputError(f"argument {name!r} is missing; the engine takes {names}")

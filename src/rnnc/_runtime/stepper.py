@@ -87,9 +87,9 @@ class Stepper:
         ]
 
         arguments = _only(source.arguments, self.taken, unwrap=False)
-        self.signature = Signature(
-            arguments if isinstance(arguments, Branch) else Branch("dict", ()), self.inputs
-        )
+        arguments = arguments if isinstance(arguments, Branch) else Branch("dict", ())
+        note = f"; a stream feeds {self.names} itself, so leave that out, or assign stream.state"
+        self.signature = Signature(arguments, self.inputs, note=note if source.state else "")
         self.converter = Converter(self.inputs, self.outputs, self.kind)
         results = _only(source.results, self.given, unwrap=True)
         self.nest = nester(Branch("tuple", ()) if results is None else results)
