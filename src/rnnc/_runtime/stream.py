@@ -295,9 +295,10 @@ class Stream:
                     f"{list(shapes[index])}"
                 )
             if is_partial and self._by_row(index, old) is None and not np.array_equal(new, old):
+                is_found = any(track is not None for track in stepper.streamed.rows)
                 raise UnsupportedError(
-                    f"state {name!r} has no batch axis, so it cannot change for some rows alone; name the "
-                    "axis with batch_axis=, or use a stream for each caller"
+                    f"state {name!r} has no batch axis, so it cannot change for some rows alone; use a "
+                    f"stream for each caller{'' if is_found else ', or name the axis with batch_axis='}"
                 )
         for index, (new, old) in enumerate(zip(arrays, state)):
             if chosen is None or (view := self._by_row(index, old)) is None:
