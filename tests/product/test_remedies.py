@@ -26,6 +26,7 @@ from rnnc._ir import dims
 from rnnc._ir.graph import Guard
 from rnnc._ir.wording import filled_in
 from rnnc._reference import interpret
+from rnnc._streaming import streamed
 
 HERE = r"test_remedies\.py:\d+"
 RAW = re.compile(r"[<>=]= ?[\w(-]|\b(min|max)\(|\w//")
@@ -215,6 +216,7 @@ def test_an_array_of_another_rank(engine, way, remedy):
         "inspect gru.onnx --example in.npz",
         "export gru.onnx --example in.npz -o out.onnx",
         "verify gru.onnx --inputs in.npz",
+        "verify gru.onnx gru.rnnc --inputs in.npz",
         "bench gru.rnnc --example in.npz --seconds 0.001",
     ],
 )
@@ -379,6 +381,29 @@ def test_a_guard_in_an_engine_its_report_and_its_header(tmp_path):
     assert "batch to be other than 5" in report
     rnnc.export(engine, tmp_path, to="c")
     assert "batch_size to be other than 5" in (tmp_path / "model.h").read_text()
+
+
+def resized(scale, mode="nearest"):
+    return lambda m, x: F.interpolate(m.gru(x)[0].mT, scale_factor=scale, mode=mode).mT
+
+
+# The model, the message, and the model once its remedy is followed.
+STREAMS = {
+    "a half": (resized(0.5), "resamples the time axis.*every nth frame", lambda m, x: m.gru(x)[0][:, ::2]),
+    "interpolation": (resized(2.0, "linear"), "resamples the time axis.*a whole factor", resized(2.0)),
+    "a fraction that fixes the axis": (resized(0.7), f"fixed by .*scaled by 0.7, at {HERE}", resized(3.0)),
+    "topk": (lambda m, x: m.gru(x)[0].topk(2)[0], "topk.*the tensor that it picks", lambda m, x: m.gru(x)[0]),
+}
+
+
+@pytest.mark.parametrize(("wrong", "remedy", "right"), STREAMS.values(), ids=STREAMS)
+def test_what_a_stream_has_no_rule_for(wrong, remedy, right):
+    x = torch.randn(1, 10, 3)
+    message = refusal(streamed, import_program(model(wrong), x), None, None)
+    assert re.search(remedy, message) and "time_axis" not in message
+    source = model(right)
+    stream = rnnc.compile(source, x, check=False).stream()
+    assert_close(torch.cat([stream(x[:, :3]), stream(x[:, 3:])], 1), source(x).detach())
 
 
 KERNEL = np.random.default_rng(0).standard_normal((4, 3, 5), np.float32)

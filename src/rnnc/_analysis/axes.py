@@ -74,8 +74,16 @@ def time_candidates(program: Program, choice: AxisChoice) -> tuple[list[Expr], l
     if forward or others or backward:
         return forward or others, backward
     if scans:
+        lengths = {node.op.length for node in scans if isinstance(node.op, Scan)}
+        causes = (
+            cause
+            for port, type in zip(program.inputs, graph.input_types)
+            for cause, size in zip(port.fixed_by or (), (n for n in type.shape if isinstance(n, int)))
+            if cause and size in lengths
+        )
+        remedy = next((f"The size is fixed by {cause}; change the model there" for cause in causes), _FIXED)
         raise UnsupportedError(
-            f"layer {scans[0].source!r} runs along an axis of fixed size, so there is no time axis. {_FIXED}"
+            f"layer {scans[0].source!r} runs along an axis of fixed size, so there is no time axis. {remedy}"
         )
     raise InputError(
         "no recurrence or convolution runs along an axis of the inputs. Name the time axis with time_axis=; "

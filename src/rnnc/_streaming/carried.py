@@ -101,7 +101,7 @@ def _check_guards(step: Step) -> None:
         if len({step.satisfying(guard, elapsed, size).tobytes() for size in others}) > 1:
             raise refusal(f"it needs {guard} ({guard.reason}), which ties the total length to another size")
     if not allowed.any():
-        raise refusal(f"no length satisfies {', '.join(map(str, step.guards))}")
+        raise refusal(f"no length fits, since it needs {', and '.join(map(str, step.guards))}")
     if not allowed[len(allowed) // 2 :].any():
         longest = int(elapsed[allowed].max())
         t.check_range(step.position(ELAPSED, after=True), 0, longest, "the stream's length")

@@ -85,12 +85,12 @@ class State:
     following: Tensor
 
 
-def refusal(cause: str, source: str | None = None) -> UnsupportedError:
+def refusal(cause: str, source: str | None = None, remedy: str = "") -> UnsupportedError:
     source = current_source() if source is None else source
     subject = f"layer {source!r}" if source else "the model"
+    remedy = remedy or "if that axis is not time, name the right one with time_axis="
     return UnsupportedError(
-        f"{subject} cannot be streamed: {cause}. Run the engine on whole "
-        "sequences; or, if that axis is not time, name the right one with time_axis="
+        f"{subject} cannot be streamed: {cause}. Run the engine on whole sequences; or, {remedy}"
     )
 
 

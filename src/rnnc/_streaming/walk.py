@@ -46,6 +46,14 @@ from rnnc._trace.tensor import emit, emit_all
 _CELL_STATES = {"lstm": ("h", "c"), "gru": ("h",), "rnn": ("h",)}
 _BACKWARDS = "it runs backwards along the time axis, so its first result needs the last frame"
 _LENGTHS = "it uses lengths or positions within the whole sequence, which a stream does not have"
+_RESIZE = (
+    "it resamples the time axis, as a resize by a fraction or with interpolation does",
+    "in a stream, resize by a whole factor in nearest mode, or keep every nth frame with a slice",
+)
+_GATHER = (
+    "streams have no rule for picking elements by computed positions, as topk and gather do",
+    "stream the tensor that it picks from, and pick from each chunk's result",
+)
 
 
 def walk(step: Step, graph: Graph, arguments: Sequence[Item], rows: Sequence[Track | None]) -> list[Item]:
@@ -113,6 +121,7 @@ class _Walk:
         if isinstance(op, Concat) and (joined := self.concatenation(node, op, items)) is not None:
             return [joined]
         if late is not None:
+            self.refuse_lookups(node)
             user = current_source()
             where = f"layer {user!r}" if user and user != late.source else "the model"
             raise refusal(f"{late.cause}, and {where} needs the result at earlier frames", late.source)
@@ -127,6 +136,19 @@ class _Walk:
                 f"it mixes positions along the time axis (in a {name}), so it may need later frames"
             )
         return result
+
+    def refuse_lookups(self, node: Node) -> None:
+        """A resize or a gather uses the total length only to work out positions, so blame the lookup."""
+        reached = set(node.outputs)
+        for user in self.graph.nodes:
+            if user.source != node.source or reached.isdisjoint(user.inputs):
+                continue
+            reached.update(user.outputs)
+            if isinstance(user.op, Take) and user.inputs[0] not in reached:
+                table, positions = user.input_types
+                if _mentions_time(self.step, table.shape[user.op.axis]) and positions.rank:
+                    cause, remedy = _RESIZE if positions.rank == 1 else _GATHER
+                    raise refusal(cause, remedy=remedy)
 
     def frame_by_frame(self, node: Node, items: list[Item]) -> Sequence[Item]:
         """For a node that treats each frame alone. Raises `MixedError` for any other."""

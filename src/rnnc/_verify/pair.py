@@ -8,7 +8,7 @@ import numpy as np
 
 from rnnc._errors import InputError
 from rnnc._ir import dims
-from rnnc._ir.binding import bind_sizes
+from rnnc._ir.binding import bind_sizes, check_rank
 from rnnc._ir.program import Program
 from rnnc._ir.types import Array
 from rnnc._runtime.engine import Engine
@@ -99,6 +99,8 @@ class Pair:
         else:
             values = signature.from_call((), inputs) if is_named else signature.from_call(inputs, {})
         arrays, _ = (self.engine._converter if stepper is None else stepper.converter).arrays(values)
+        for port, x, array in zip(ports, program.graph.input_types if stepper is None else (), arrays):
+            check_rank(f"input {port.name!r}", array.shape, x.shape)
         found = {port.name: _unrounded(x, y.astype(port.dtype)) for port, x, y in zip(ports, values, arrays)}
         if stepper is not None:
             found |= zip(stepper.names, stepper.buffers(stepper.sizes_of(arrays)).zeros())

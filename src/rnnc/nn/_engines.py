@@ -7,7 +7,7 @@ import numpy as np
 
 from rnnc._errors import InputError
 from rnnc._importers.signature import as_array
-from rnnc._ir.binding import bind_sizes, check_guards
+from rnnc._ir.binding import bind_sizes, broken_guard
 from rnnc._runtime.engine import Engine
 from rnnc.nn._parameter import parameter_lock
 from rnnc.nn._programs import Method, program_of
@@ -100,7 +100,6 @@ def _current(model: Layer, store: str) -> _Cache:
 
 def _takes(engine: Engine | Step, shapes: Sequence[tuple[int, ...]]) -> bool:
     try:
-        check_guards(engine._program.guards, bind_sizes(engine._program, shapes))
+        return broken_guard(engine._program.guards, bind_sizes(engine._program, shapes)) is None
     except InputError:
         return False
-    return True
