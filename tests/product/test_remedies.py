@@ -334,7 +334,7 @@ GUARDS = {
     "branch": (
         branching,
         (5, 8, 3),
-        rf"batch = 5 \(axis 0 of 'x_0'\), because in Model, {HERE} \(`if len\(x\) != 5`\) branches on a size"
+        rf"batch = 5 \(axis 0 of 'x_0'\), because in Model, {HERE} branches on a size"
         r"\. It needs batch to be other than 5, such as 4 or 6; .* compile with an example that does",
         (4, 8, 3),
     ),
@@ -488,3 +488,15 @@ def test_sizes_in_a_reason_become_numbers_and_words_stay():
     expected = "the length of positions 5 to 3 of size 7, at m.py:3 (`x[length]`)"
     assert filled_in(reason, {"length": 7}) == expected
     assert filled_in("[n, 2*n] to [n//0] in size 9**9**9", {"n": 3}) == "[3, 6] to [n//0] in size 9**9**9"
+
+
+def test_a_refusal_quotes_the_line_but_a_file_does_not(tmp_path):
+    def forward(_, x):
+        secret = x.view(x.size(0), -1, 4, 3)
+        return secret + 1 if x.size(0) < 5 else secret
+
+    engine, x = rnnc.compile(model(forward), torch.randn(2, 8, 3), check=False), torch.randn(5, 8, 3)
+    assert "secret" in refusal(engine, x)
+    engine.save(path := tmp_path / "model.rnnc")
+    assert b"secret" not in path.read_bytes()
+    assert re.search(r"test_remedies.py:\d+ branches", refusal(rnnc.load(path), x))

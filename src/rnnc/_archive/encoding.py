@@ -13,6 +13,7 @@ from rnnc._ir.dims import Atom, Expr, Symbol
 from rnnc._ir.graph import Graph
 from rnnc._ir.program import Program
 from rnnc._ir.types import Array, stored_elements
+from rnnc._ir.wording import without_source
 
 
 def encode(program: Program, compact: bool = False) -> tuple[dict[str, Any], dict[str, Array]]:
@@ -44,7 +45,9 @@ class _Encoder:
         match item:
             case float() if not math.isfinite(item):
                 return {"float": str(item)}
-            case None | int() | float() | str():
+            case str():
+                return without_source(item)
+            case None | int() | float():
                 return item
             case tuple():
                 return [self.value(part) for part in item]

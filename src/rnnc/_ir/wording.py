@@ -125,6 +125,11 @@ def filled_in(text: str, sizes: Mapping[str, int]) -> str:
     return _FORMULAS.sub(replaced, text)
 
 
+def without_source(text: str) -> str:
+    """`text` without the lines of the user's code that it quotes. Files get shipped, so they hold none."""
+    return re.sub(r"(?<=\d) \(`[^`]*`\)", "", text)
+
+
 def with_other_rank(shape: Sequence[int], wanted: Sequence[object]) -> str:
     """How to give an array of `shape` as many axes as `wanted`, in which all but the numbers may vary."""
     count = len(wanted) - len(shape)

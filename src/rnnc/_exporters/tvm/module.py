@@ -16,6 +16,7 @@ from rnnc._ir import dims
 from rnnc._ir.graph import Graph, Guard, Node, Value
 from rnnc._ir.program import Program
 from rnnc._ir.types import INT, TensorType
+from rnnc._ir.wording import without_source
 from rnnc._passes.hoisting import hoist
 
 _TOKEN = TensorType(INT, (1,))
@@ -81,7 +82,8 @@ class _Main:
         self.guards = [guard for guard in self.guards if guard not in ready]
         for guard in ready:
             holds = (tirx.EQ if guard.exact else tirx.GE)(k.size(guard.left), k.size(guard.right))
-            k.require(holds, f"the model needs {guard}" + (f" ({guard.reason})" if guard.reason else ""))
+            reason = without_source(guard.reason)
+            k.require(holds, f"the model needs {guard}" + (f" ({reason})" if reason else ""))
         if ready:
             self._emit("check_sizes", k, {}, [], integer(0))
 
