@@ -334,7 +334,7 @@ GUARDS = {
     "branch": (
         branching,
         (5, 8, 3),
-        rf"batch = 5 \(axis 0 of 'x_0'\), because in Model, {HERE} branches on a size"
+        rf"batch = 5 \(axis 0 of 'x_0'\), because in Model, {HERE}( \(`.*`\))? branches on a size"
         r"\. It needs batch to be other than 5, such as 4 or 6; .* compile with an example that does",
         (4, 8, 3),
     ),
@@ -404,6 +404,13 @@ def test_what_a_stream_has_no_rule_for(wrong, remedy, right):
     source = model(right)
     stream = rnnc.compile(source, x, check=False).stream()
     assert_close(torch.cat([stream(x[:, :3]), stream(x[:, 3:])], 1), source(x).detach())
+
+
+@pytest.mark.parametrize("scale", [0.7, 1.3])
+def test_a_stream_through_a_resize_whose_length_is_rounded(scale):
+    node = helper.make_node("Resize", ["x", "", "scales"], ["y"], mode="nearest")
+    source = model_of([node], {"x": [1, 3, "time"]}, ["y"], {"scales": np.array([1, 1, scale], "f4")})
+    assert "resamples the time axis" in refusal(streamed, import_program(source), None, None)
 
 
 KERNEL = np.random.default_rng(0).standard_normal((4, 3, 5), np.float32)

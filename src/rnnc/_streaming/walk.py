@@ -141,9 +141,9 @@ class _Walk:
         """A resize or a gather uses the total length only to work out positions, so blame the lookup."""
         reached = set(node.outputs)
         for user in self.graph.nodes:
-            if user.source != node.source or reached.isdisjoint(user.inputs):
+            if user.source != node.source or (node.outputs and reached.isdisjoint(user.inputs)):
                 continue
-            reached.update(user.outputs)
+            reached.update(user.outputs if node.outputs else ())  # a check on a length has no results
             if isinstance(user.op, Take) and user.inputs[0] not in reached:
                 table, positions = user.input_types
                 if _mentions_time(self.step, table.shape[user.op.axis]) and positions.rank:
