@@ -36,11 +36,22 @@ def executable_of(program, threads=None, target=None, checksum=None, in_place=No
 
 
 def assert_close(got, expected, tolerance=2e-5):
-    """Floats agree to `tolerance` of the largest finite magnitude; all else agrees exactly."""
+    """Each float agrees to `tolerance` of its own magnitude, or of the usual one if that is larger.
+
+    All else agrees exactly. A sum that cancels keeps the rounding error of its terms, so an element's own
+    magnitude is not enough.
+    """
     got, expected = np.asarray(got), np.asarray(expected)
     assert got.shape == expected.shape
     if expected.dtype.kind != "f":
         np.testing.assert_array_equal(got, expected)
         return
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0) or 1
-    np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * scale)
+    magnitudes = np.abs(np.where(np.isfinite(expected), expected, 0), dtype="f8")
+    scale = np.maximum(magnitudes, usual_magnitude(magnitudes))
+    np.testing.assert_allclose(got / scale, expected / scale, rtol=0, atol=tolerance)
+
+
+def usual_magnitude(magnitudes):
+    """For normal noise, about the largest. Outliers cannot raise it unless three in four are such."""
+    present = magnitudes[magnitudes > 0]
+    return min(present.max(), 16 * np.quantile(present, 0.25, method="lower")) if present.size else 1.0
