@@ -187,3 +187,27 @@ def test_only_the_axis_that_a_graph_tests_must_hold_something():
     assert engine(np.ones((0, 2), "f4")).shape == (0,)
     with pytest.raises(rnnc.InputError, match="another branch for an empty axis"):
         engine(np.ones((2, 0), "f4"))
+
+
+def test_a_test_for_emptiness_hinders_neither_streams_nor_outer_branches():
+    text = """(float[rows, time] x) => (float[rows, time] y, float[rows, time] z) {
+        steps = Shape<start=1>(x)
+        is_filled = Greater(steps, zero)
+        sums = CumSum(x, axis)
+        y = Where(is_filled, sums, x)
+        count = Shape<end=1>(x)
+        are_several = Greater(count, one)
+        z = If(are_several) <
+            then_branch = a () => (float[rows, time] p) {
+                p = If(is_filled) <
+                    then_branch = c () => (float[rows, time] q) { q = Neg(x) },
+                    else_branch = d () => (float[rows, time] r) { r = Abs(x) }>
+            },
+            else_branch = b () => (float[rows, time] s) { s = Exp(x) }>
+    }"""
+    source, x = model_of(text, zero=[0], one=[1], axis=1), np.arange(6, dtype="f4").reshape(2, 3)
+    engine = rnnc.compile(source)
+    assert_close(engine(x)[1], -x)
+    assert_close(engine(x[:1])[1], np.exp(x[:1]))
+    stream = rnnc.compile(source, outputs=["y"]).stream(batch=2, time_axis=1)
+    assert_close(np.hstack([stream(x[:, :1]), stream(x[:, 1:])]), x.cumsum(1))

@@ -282,6 +282,20 @@ def test_an_integer_from_a_step_that_does_not_exist_yet_is_the_least_one():
     assert_close(stream(x[:, :, 4:]), whole(engine, x))
 
 
+def test_only_the_rows_and_results_that_lack_a_step_are_marked():
+    def model(x):
+        return indexing.argmax(x[:, :, -1] - x[:, :, -2], 1), indexing.argmax(x[:, :, -1], 1)
+
+    engine, x = StreamsOf(model), signal(time=3)
+    stream = engine.stream(3)
+    stream(x[:, :, :2])
+    stream.reset([1])
+    change, last = stream(x[:, :, 2:])
+    expected = (x[:, :, 2] - x[:, :, 1]).argmax(1)
+    assert_close(change, [expected[0], np.iinfo(np.int64).min, expected[2]])
+    assert_close(last, x[:, :, 2].argmax(1))
+
+
 @pytest.mark.parametrize("name", ["table of positions", "embedded positions"])
 def test_a_stream_ends_with_its_table_of_positions(name):
     stream = StreamsOf(STEADY[name]).stream(3)

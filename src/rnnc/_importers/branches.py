@@ -56,7 +56,7 @@ def dry_run(side: Callable[[], Sequence[Tensor]], unless: Mapping[str, Dim] | No
         with sizes.dry_run() as builder:
             graph = builder.finish([], [builder.adopt(y.value) for y in side()])
             added = list(builder.sizes.guards.values())[guards:]
-            is_free = all(unless and _holds(guard, unless) for guard in added)
+            is_free = all(_holds(guard, unless or {}) for guard in added)
             return DryRun(
                 is_safe=not graph.has_effect and not any(node.op.graphs for node in graph.nodes),
                 has_products=any(isinstance(node.op, Contract) for node in graph.nodes),

@@ -20,7 +20,7 @@ from rnnc._trace.tensor import apply
 
 def needs_future(lookahead: Lookahead) -> UnsupportedError:
     cause = "it pads the end of the time axis, so its last results change when more frames come"
-    return refusal(cause, lookahead.source)
+    return refusal(cause, lookahead.source, "pad only the start, as F.pad(x, (2, 0)) does, and train again")
 
 
 def complete(step: Step, flow: Flow) -> Flow:
@@ -112,7 +112,10 @@ def cut(step: Step, flow: Flow, op: Slice, rows: Track | None) -> Flow | SoFar |
     # A frame that does not exist yet must not pass for a result.
     joined = step.with_history(flow, max(kept, 0), math.nan)
     place = max(kept, 0) + step.after_chunk(first) - step.before_chunk(flow.ready)
-    return SoFar(t.narrow(joined, axis, place, count, stride), current_source(), "it takes the last step")
+    needs = step.frames_until(op.start + 1)
+    return SoFar(
+        t.narrow(joined, axis, place, count, stride), current_source(), "it takes the last step", needs
+    )
 
 
 def regroup(step: Step, flow: Flow, old: Shape, new: Shape) -> Flow:
@@ -178,9 +181,9 @@ def total(
     kept = t.DOUBLE if function == "add" and part.dtype.is_float else part.dtype
     earlier, state = step.carry("total", t.cast(initial, kept), rows)
     state.following = apply(function, earlier, part)
-    return SoFar(
-        t.cast(state.following, part.dtype), current_source(), "it combines all frames along the time axis"
-    )
+    needs = step.frames_until(flows[0].length) if function in ("max", "min") else 1
+    cause = "it combines all frames along the time axis"
+    return SoFar(t.cast(state.following, part.dtype), current_source(), cause, needs)
 
 
 def _blamed(flow: Flow) -> str:

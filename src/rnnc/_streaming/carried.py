@@ -7,7 +7,7 @@ import numpy as np
 
 from rnnc import _trace as t
 from rnnc._analysis.axes import AxisChoice, Batch, find_batch, time_candidates
-from rnnc._analysis.independence import Track, follow_rows, mentions
+from rnnc._analysis.independence import Track, follow_rows, mentions, track_by_shape
 from rnnc._errors import InputError, UnsupportedError
 from rnnc._ir import dims
 from rnnc._ir.binding import substituted
@@ -69,7 +69,9 @@ def _along(program: Program, time: Expr, batch_axis: AxisChoice) -> Streamed:
         _check_guards(step)
         arguments = [_argument(step, port, Tensor(value)) for port, value in zip(program.inputs, inputs)]
         items = walk(step, old, arguments, batch.inputs)
-        results = [_result(step, port, item) for port, item in zip(program.outputs, items)]
+        found = follow_rows(old, batch.inputs, batch.size)
+        tracks = [found.get(y) or track_by_shape(y.type.shape, batch.size) for y in old.outputs]
+        results = [_result(step, *each) for each in zip(program.outputs, items, tracks)]
         outputs = [builder.adopt(y.value) for y in (*results, *(state.following for state in step.states))]
         graph = builder.finish([*inputs, *(state.stored.value for state in step.states)], outputs)
         rows = tuple(state.rows for state in step.states)
@@ -127,14 +129,13 @@ def _argument(step: Step, port: Port, x: Tensor) -> Item:
     return Flow(Track(axes[0]), length, step.count(length), None, None, x)
 
 
-def _result(step: Step, port: Port, item: Item) -> Tensor:
+def _result(step: Step, port: Port, item: Item, rows: Track | None) -> Tensor:
     if isinstance(item, SoFar):
-        least = int(step.values(ELAPSED).min())
-        if item.tensor.dtype != t.INT or least == 1:
+        if item.tensor.dtype != t.INT or item.needs == 1:
             return item.tensor
-        # An integer has no NaN to show that the stream is still too short, and an argmax of NaNs gives 0.
+        # An integer has no NaN to show that a step is missing, and an argmax of NaNs gives 0.
         no_answer = int(np.iinfo(port.dtype).min) or -1  # -1 wraps to the largest unsigned number
-        return t.where(step.position(ELAPSED, after=True) >= least, item.tensor, no_answer)
+        return step.if_long_enough(item, no_answer, rows)
     if not isinstance(item, Flow | Pattern):
         return item
     flow = as_flow(step, item)

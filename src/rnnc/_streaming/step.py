@@ -72,6 +72,7 @@ class SoFar:
     tensor: Tensor
     source: str
     cause: str
+    needs: int = 1  # with fewer frames, it rests on a step that does not exist yet
 
 
 Item: TypeAlias = Tensor | Flow | Pattern | SoFar  # a bare tensor is the same at every step
@@ -154,6 +155,19 @@ class Step:
         """The value of a size of the old graph, if it is the same at every length."""
         values = self.values(self.count(size))
         return int(values[0]) if (values == values[0]).all() else None
+
+    def frames_until(self, size: Dim) -> int:
+        """How many frames must enter before a size of the whole-sequence graph reaches 1."""
+        elapsed = self.horizon(count := self.count(size))[1:]
+        return int(elapsed[(counts.table(count, elapsed) >= 1).argmax()])
+
+    def if_long_enough(self, value: SoFar, otherwise: int, rows: Track | None) -> Tensor:
+        """The value in the rows that have had as many frames as it needs."""
+        earlier, state = self.carry("length", t.zeros([self.batch], t.INT), Track(0))
+        state.following = t.minimum(earlier + self.time, value.needs)
+        is_ready, shape = state.following == value.needs, value.tensor.shape
+        is_ready = t.min(is_ready) if rows is None else self._along_rows(is_ready, shape, rows)
+        return t.where(is_ready, value.tensor, otherwise)
 
     def lookahead(self, length: Dim, settled: Dim, source: str) -> Lookahead | None:
         total = self.count(length)
@@ -260,8 +274,10 @@ class Step:
             state = self._add("started", type, Track(0) if per_row else None)
             state.following, self._started[per_row] = t.full(type.shape, True), state.stored
         flags = self._started[per_row]
-        if rows is None:
-            return flags
+        return flags if rows is None else self._along_rows(flags, shape, rows)
+
+    def _along_rows(self, flags: Tensor, shape: dims.Shape, rows: Track) -> Tensor:
+        """A flag for each row, shaped to broadcast against a tensor of `shape`."""
         inner, size = 1 if rows.inner is None else rows.inner, shape[rows.axis]
         if size != self.batch:
             flags = t.broadcast_to(t.expand_dims(flags, 1), [size // (self.batch * inner), self.batch, inner])

@@ -1,9 +1,11 @@
 """Rewriting a whole-sequence graph, node by node, into the graph of one step."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cache, partial
+
+import numpy as np
 
 from rnnc import _trace as t
 from rnnc._analysis.independence import (
@@ -24,7 +26,9 @@ from rnnc._ops import (
     Check,
     Composite,
     Concat,
+    Constant,
     Contract,
+    Elementwise,
     Iota,
     Measure,
     Pad,
@@ -35,6 +39,7 @@ from rnnc._ops import (
     Slice,
     Take,
     Window,
+    origin,
 )  # fmt: skip
 from rnnc._ops.rules import replaced
 from rnnc._streaming import along_time, counts
@@ -84,6 +89,25 @@ def _simplified(step: Step, flow: Flow) -> Flow:
     return replace(flow, track=track, length=flow.length * rate, ready=flow.ready * rate, lookahead=lookahead)
 
 
+def _settled(node: Node) -> bool | None:
+    """The result of a test such as `time > 0`, which only an empty input could change."""
+    if not isinstance(node.op, Elementwise) or node.op.function not in ("lt", "le", "eq", "ne"):
+        return None
+    match [x.node and x.node.op for x in map(origin, node.inputs)]:
+        case [Size(a), Constant(b)] | [Constant(a), Size(b)] if node.outputs[0].type.size == 1:
+            left, right = (x.item() if isinstance(x, np.ndarray) else x for x in (a, b))
+            if node.op.function in ("lt", "le"):
+                return dims.at_least(right, left + (node.op.function == "lt"))
+            return None if dims.equal(left, right) is None else node.op.function == "ne"
+    return None
+
+
+def _without(graph: Graph, known: Collection[Value]) -> Graph:
+    """The nodes that are still needed once these values are known."""
+    nodes = tuple(node for node in graph.nodes if not any(y in known for y in node.outputs))
+    return replace(graph, nodes=nodes).pruned() if known else graph
+
+
 class _Walk:
     def __init__(self, step: Step, graph: Graph, rows: Sequence[Track | None]) -> None:
         self.step, self.graph = step, graph
@@ -91,7 +115,11 @@ class _Walk:
 
     def run(self, arguments: Sequence[Item]) -> list[Item]:
         items = dict(zip(self.graph.inputs, arguments))
-        for node in self.graph.nodes:
+        settled = {
+            y: known for x in self.graph.nodes if (known := _settled(x)) is not None for y in x.outputs
+        }
+        items |= {y: t.full(y.type.shape, known) for y, known in settled.items()}
+        for node in _without(self.graph, settled).nodes:
             with t.layer(node.source or current_source()):
                 results = self.rewrite(node, [self.placed(items[value], value) for value in node.inputs])
             items.update(zip(node.outputs, results))
@@ -105,7 +133,7 @@ class _Walk:
 
     def rewrite(self, node: Node, items: list[Item]) -> Sequence[Item]:
         op, step = node.op, self.step
-        late = next((item for item in items if isinstance(item, SoFar)), None)
+        late = max((item for item in items if isinstance(item, SoFar)), key=lambda x: x.needs, default=None)
         if not any(isinstance(item, Flow | Pattern) for item in items) and not mentions(op, step.time):
             if late is not None and isinstance(op, Measure):
                 raise refusal(_LENGTHS)
