@@ -35,11 +35,11 @@ def executable_of(program, threads=None, target=None, checksum=None, in_place=No
     return build(Cpu(target or targets.host()), program, Settings(threads, in_place or {}), checksum)
 
 
-def assert_close(got, expected, tolerance=2e-5):
+def assert_close(got, expected, tolerance=2e-5, terms=None):
     """Each float agrees to `tolerance` of its own magnitude, or of the usual one if that is larger.
 
     All else agrees exactly. A sum that cancels keeps the rounding error of its terms, so an element's own
-    magnitude is not enough.
+    magnitude is not enough. Give the size of those `terms` where most elements are such sums.
     """
     got, expected = np.asarray(got), np.asarray(expected)
     assert got.shape == expected.shape
@@ -47,7 +47,7 @@ def assert_close(got, expected, tolerance=2e-5):
         np.testing.assert_array_equal(got, expected)
         return
     magnitudes = np.abs(np.where(np.isfinite(expected), expected, 0), dtype="f8")
-    scale = np.maximum(magnitudes, usual_magnitude(magnitudes))
+    scale = np.maximum(magnitudes, terms or usual_magnitude(magnitudes))
     np.testing.assert_allclose(got / scale, expected / scale, rtol=0, atol=tolerance)
 
 

@@ -28,7 +28,8 @@ def check(got, theirs, outputs):
     value = theirs(x)
     value.sum().backward()
     assert_close(got[0], value.detach().numpy())
-    assert_close(got[1], x.grad.numpy())
+    # A sure class has the gradient p - 1, which keeps the rounding of p.
+    assert_close(got[1], x.grad.numpy(), terms=x.grad.abs().max().item())
 
 
 def with_junk(x, junk=np.nan):

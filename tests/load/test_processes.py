@@ -236,7 +236,8 @@ def test_the_interpreter_exits_with_calls_and_compilations_in_flight():
         for work in [lambda: engine(x), lambda: stream(x), lambda: rnnc.Engine(recurrent_program(96), 2)]:
             threading.Thread(target=repeat, args=(work,), daemon=True).start()
         begun.wait()
-        while "unlocked" in repr(rnnc._backends.cpu.codegen.llvm._lock):  # until a thread is inside LLVM
+        lock = sys.modules["llvmlite.binding"].ffi.lib._lock._lock
+        while "unlocked" in repr(lock):  # until a thread is inside LLVM
             time.sleep(0.001)
         print("leaving")
     """

@@ -123,7 +123,7 @@ def test_sixteen_threads_on_one_core():
     run_python("""
         import os
         from native_code import Caller
-        from rnnc._backends.cpu import pool
+        from rnnc._host import processors
 
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         assert processors.default_threads() == 1

@@ -39,7 +39,7 @@ def surface():
             yield spelled(f"{prefix}.{name}", item)
             for member in members(item) if isinstance(item, type) else ():
                 line = spelled(f"{prefix}.{name}.{member}", getattr(item, member))
-                yield re.sub(r"\((self|model)(, /)?(, )?", "(", line)
+                yield re.sub(r"\((self|model|x)(, /)?(, )?", "(", line, count=1)
 
 
 @pytest.mark.parametrize("module", [nn, tensor])

@@ -56,7 +56,7 @@ def over_junk(executable, x):
 @pytest.mark.parametrize("precision", ["float16", "int8"])
 @pytest.mark.parametrize("target", TARGETS + WITH_VNNI, ids=lambda target: target.name)
 def test_every_count_of_rows_on_every_vector_width(target, precision):
-    weights = uneven(131, 19).T / 64
+    weights = uneven(131, 19).T / 16  # the peak of each column is a normal float16, or it would stay wide
     executable = executable_of(product(weights, precision), 1, target)
     for rows in ROWS:
         x = uneven(rows, len(weights))

@@ -77,7 +77,7 @@ def filters_frames(m, x):
     z = torch.fft.rfft(x, 6, norm="ortho")
     return (
         torch.fft.irfft(z * z.abs(), 5, norm="forward"),
-        torch.fft.irfft(z),
+        torch.fft.irfft(z) + 1,  # its zero padding comes back as residues of rounding
         torch.fft.rfft(x.mT, 2, 1).imag,
     )
 
