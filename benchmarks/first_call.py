@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import rnnc
+import rnnc._backends.cpu.backend  # which the first load would import
 
 
 def seconds_to_answer(path: str, x: np.ndarray) -> float:

@@ -10,6 +10,7 @@ from rnnc._archive.atomic import as_path
 from rnnc._errors import InputError
 from rnnc._ir.program import Program
 from rnnc._runtime.engine import Engine
+from rnnc._runtime.stream import Stream
 
 # Each function takes a program, a path and its own options by keyword. It is imported on first use.
 TARGETS = {
@@ -48,7 +49,10 @@ def export(engine: Engine, path: str | os.PathLike[str], to: str = "onnx", **opt
         FormatError: The path cannot be written.
     """
     if not isinstance(engine, Engine):
-        raise InputError(f"export takes an engine, not a {type(engine).__name__}; call rnnc.compile first")
+        remedy = (
+            "pass its engine, with stream=True" if isinstance(engine, Stream) else "call rnnc.compile first"
+        )
+        raise InputError(f"export takes an engine, not a {type(engine).__name__}; {remedy}")
     return export_program(engine._program, path, to, options)
 
 

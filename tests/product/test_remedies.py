@@ -507,3 +507,24 @@ def test_a_refusal_quotes_the_line_but_a_file_does_not(tmp_path):
     engine.save(path := tmp_path / "model.rnnc")
     assert b"secret" not in path.read_bytes()
     assert re.search(r"test_remedies.py:\d+ branches", refusal(rnnc.load(path), x))
+
+
+def test_a_batched_stream_never_takes_callers_for_steps():
+    source, x = model(lambda m, x: m.gru(x)[0]), torch.randn(4, 2, 3)
+    stream = rnnc.compile(source, x, check=False).stream(batch=4)
+    first = stream(reshaped(x[:, 0], refusal(stream, x[:, 0])))
+    assert "swap axes 0 and 1" in refusal(stream, x.transpose(0, 1))
+    assert "give booleans" in refusal(stream.reset, [0, 0, 1, 0])
+    stream.reset([False, False, True, False])
+    expected = source(x).detach()
+    expected[2, 1] = source(x[2:3, 1:]).detach()[0, 0]
+    assert_close(torch.cat([first, stream(x[:, 1:])], 1), expected)
+
+
+def test_map_takes_an_array_of_arrays():
+    source = torch.nn.Embedding(6, 3).eval()
+    rows = np.array([np.array([1, 2, 3]), np.array([4, 5])], dtype=object)
+    results = rnnc.compile(
+        source, torch.ones(2, 4, dtype=torch.long), shapes={"input": ("batch", "time")}
+    ).map(rows)
+    assert_close(results[1], source.weight[4:].detach())

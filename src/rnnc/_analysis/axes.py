@@ -102,7 +102,8 @@ def find_batch(program: Program, choice: AxisChoice, visible: Sequence[int], tim
         chosen = _chosen_axes(program, choice, "batch_axis", visible)
         sizes = {types[index].shape[axis] for index, axis in chosen.items()}
         if len(sizes) > 1 or timed & dims.symbols(*sizes) or not all(map(_is_plain, sizes)):
-            raise InputError(f"batch_axis={choice!r} has size {sizes}; it must be one size, and not time")
+            found = ", ".join(sorted(map(str, sizes)))
+            raise InputError(f"batch_axis={choice!r} has size {found}; it must be one size, and not time")
         return _batch(program, sizes.pop(), chosen)
     leads = [index for index in visible if timed <= dims.symbols(*types[index].shape)]
     state = [size for index, x in enumerate(types) if index not in visible for size in x.shape]

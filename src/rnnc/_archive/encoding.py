@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,8 @@ import numpy as np
 from rnnc._archive.compact import compacted
 from rnnc._archive.schema import RECORDS, field_types, require
 from rnnc._ir.dims import Atom, Expr, Symbol
-from rnnc._ir.graph import Graph
-from rnnc._ir.program import Program
+from rnnc._ir.graph import Graph, Guard
+from rnnc._ir.program import Port, Program
 from rnnc._ir.types import Array, stored_elements
 from rnnc._ir.wording import without_source
 
@@ -45,9 +45,7 @@ class _Encoder:
         match item:
             case float() if not math.isfinite(item):
                 return {"float": str(item)}
-            case str():
-                return without_source(item)
-            case None | int() | float():
+            case None | int() | float() | str():
                 return item
             case tuple():
                 return [self.value(part) for part in item]
@@ -62,6 +60,10 @@ class _Encoder:
     def _record(self, item: Any) -> dict[str, Any]:
         kind: type = type(item)
         require(RECORDS.get(kind.__name__) is kind, f"the format has no form for a {kind.__name__}")
+        if isinstance(item, Guard):
+            item = replace(item, reason=without_source(item.reason))
+        elif isinstance(item, Port) and item.fixed_by:
+            item = replace(item, fixed_by=tuple(map(without_source, item.fixed_by)))
         stored = {}
         for field in fields(item):
             value = getattr(item, field.name)

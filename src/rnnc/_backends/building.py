@@ -63,8 +63,8 @@ def _compiler_fingerprint() -> str | None:
     if not (root / "_backends" / "building.py").is_file():
         return None
     try:
-        folders = [path for path in root.iterdir() if path.name not in _NO_PART_OF_COMPILING]
-        for name in sorted(str(path) for folder in folders for path in folder.rglob("*.py")):
+        paths = (x for x in root.rglob("*.py") if x.relative_to(root).parts[0] not in _NO_PART_OF_COMPILING)
+        for name in sorted(map(str, paths)):
             with open(name, "rb") as file:
                 digest.update(file.read())
                 if os.fstat(file.fileno()).st_ctime > _IMPORTED:  # rnnc was upgraded under this process

@@ -55,7 +55,9 @@ def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if Path(__file__).parents[1] not in Path(frame.filename).parents]
         place = f" at {Path(own[0].filename).name}:{own[0].lineno}" if own else ""
-        advice = advice_on(error) or "write it with the functions of rnnc.tensor"
+        advice = advice_on(error) or "write it with the functions of rnnc.tensor, which follow NumPy's"
+        if isinstance(error, TypeError) and len(frames) == 1:  # the call itself failed
+            advice = f"give it parameters for {len(args)} arguments and the keywords {list(kwargs)}"
         raise UnsupportedError(f"its converter failed{place} with {error!r}; {advice}") from error
     if result is None or isinstance(result, str):
         raise _wrong_result(result)

@@ -127,10 +127,8 @@ class Batcher:
                 values = self._signature.from_names(item) if is_named else self._in_order(item)
                 arrays, as_torch = self._converter.arrays(values)
                 if (shapes := tuple([x.shape for x in arrays])) not in sizes:
-                    if (
-                        hasattr(items, "shape")
-                        and len(items.shape) == self._outline.graph.input_types[0].rank
-                    ):
+                    rank = self._outline.graph.input_types[0].rank
+                    if len(getattr(items, "shape", ())) == rank == len(shapes[0]) + 1:
                         raise InputError(
                             "the array is one sequence; map takes a list of them, as in map([x])"
                         )

@@ -11,8 +11,10 @@ from rnnc._errors import InputError, UnsupportedError
 from rnnc._host import fork_safety
 from rnnc._host.arrays import DeviceArray
 from rnnc._ir import dims
+from rnnc._ir.binding import check_rank
 from rnnc._ir.program import Port
 from rnnc._ir.types import Array
+from rnnc._ir.wording import or_swap
 from rnnc._runtime.arrays import convert, count_of, tracked
 from rnnc._runtime.specs import TensorSpec, specs, summary
 from rnnc._runtime.stepper import Buffers, Stepper
@@ -159,8 +161,9 @@ class Stream:
         stepper = self._stepper
         if stepper.batch_place is not None:
             index, axis = stepper.batch_place
-            if arrays[index].shape[axis : axis + 1] != (self._batch,):
-                raise self._wrong_batch(arrays, index, axis)
+            shape = arrays[index].shape
+            if len(shape) != stepper.input_types[index].rank or shape[axis] != self._batch:
+                raise self._wrong_shape(arrays, index)
         with self._lock():
             buffers, state, clock = self._buffers, self._state, stepper.clock
             if buffers is None:
@@ -197,12 +200,20 @@ class Stream:
             buffers.spare.append(state)
         return [results[index] for index in stepper.given]
 
-    def _wrong_batch(self, arrays: list[Array], index: int, axis: int) -> InputError:
-        self._stepper.sizes_of(arrays)  # a wrong rank is the better message
+    def _wrong_shape(self, arrays: list[Array], index: int) -> InputError:
+        """Remedies keep this stream's rows, lest callers be taken for steps or lose their state."""
+        stepper, name = self._stepper, f"input {self._stepper.inputs[index].name!r}"
+        sizes = {str(stepper.streamed.batch): self._batch}
+        shape, wanted = (
+            arrays[index].shape,
+            [dims.substitute(x, sizes) for x in stepper.input_types[index].shape],
+        )
+        check_rank(name, shape, wanted, f"this stream of batch={self._batch}")
+        axis = stepper.input_types[index].shape.index(stepper.streamed.batch)
+        remedy = "feed zeros to idle rows, or open a stream with that batch="
         return InputError(
-            f"input {self._stepper.inputs[index].name!r} has {arrays[index].shape[axis]} rows on axis "
-            f"{axis}, but this stream has batch={self._batch}; open one with that batch=, or name another "
-            "batch_axis="
+            f"{name} has {shape[axis]} rows on axis {axis}, but this stream has batch={self._batch}; "
+            f"{or_swap(remedy, shape, wanted)}"
         )
 
     def _chosen(self, rows: Any) -> Array | None:
@@ -220,6 +231,10 @@ class Stream:
                 f"rows={rows!r} does not fit a batch of {self._batch}; give positions from 0 to "
                 f"{self._batch - 1}, or one boolean for each row"
             ) from None
+        if len(set(chosen.tolist())) < len(chosen) == self._batch and set(given.flat) <= {0, 1}:
+            raise InputError(
+                f"rows={rows!r} may be a mask or positions; give booleans, or each position once"
+            )
         return None if np.array_equal(chosen, everything) else chosen
 
     def _by_row(self, index: int, array: Array) -> Array | None:

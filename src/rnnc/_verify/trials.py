@@ -48,7 +48,10 @@ def verify(model: Any, engine: Engine, inputs: Any = None, *, tolerance: float |
         UnsupportedError: The framework is not installed, or cannot load the model.
     """
     if not isinstance(engine, Engine):
-        raise InputError(f"verify takes the model and then its rnnc.Engine, not a {type(engine).__name__}")
+        raise InputError(
+            f"verify takes the model and then its rnnc.Engine, not a {type(engine).__name__}; "
+            "get one from rnnc.compile or rnnc.load"
+        )
     if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= float(tolerance) < 1):
         raise InputError(f"tolerance= takes a number from 0 to below 1, not {tolerance!r}")
     tolerances = [x if tolerance is None else float(tolerance) for x in drift.tolerances(engine._program)]
@@ -101,7 +104,8 @@ class _Session(Pair):
             self.notes.append("not tried: other sizes, since the engine has no dynamic axis")
         elif self.sampler.batch is None or (self.sampler.time is None and not self.program.state):
             shapes = ", ".join(f"{name}{list(type.shape)}" for name, type in self.sampler.types.items())
-            self.notes.append(f"not tried: other sizes of the fixed axes in {shapes}")
+            if any(isinstance(size, int) for type in self.sampler.types.values() for size in type.shape):
+                self.notes.append(f"not tried: other sizes of the fixed axes in {shapes}")
 
     def note_refused(self, title: str, sizes: Mapping[str, int]) -> None:
         if guard := self.sampler.failed_guard(sizes):

@@ -78,11 +78,11 @@ class Trainable(Module):
             InputError: An id, label or length is out of range, or the loss or its gradient is not finite.
                 Nothing has then changed.
         """
-        return self._run_batch(batch, named, True, bool(outputs))
+        return _run_batch(self, batch, named, True, bool(outputs))
 
     def test_one_batch(self, *batch: Any, outputs: bool = False, **named: Any) -> Any:
         """As `train_one_batch`, but in eval mode, and it changes nothing."""
-        return self._run_batch(batch, named, False, bool(outputs))
+        return _run_batch(self, batch, named, False, bool(outputs))
 
     def _run(self, method: Method, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if is_tracing():
@@ -91,15 +91,18 @@ class Trainable(Module):
             return step_for(method, args, kwargs, self.training)(*args, **kwargs)
         return engine_for(method, args, kwargs)(*args, **kwargs)
 
-    def _run_batch(self, batch: Sequence[Any], named: dict[str, Any], training: bool, outputs: bool) -> Any:
-        if is_tracing():
-            raise UnsupportedError(
-                "a batch cannot be run inside a model; in `train_step`, call optimizer.minimize"
-            )
-        result = batch_step(self, batch, named, training, outputs)(*batch, **named)
-        if has_own_step(self):
-            return mapped(lambda x: x.item() if x.ndim == 0 else x, result)
-        return (result[0].item(), result[1]) if outputs else result.item()
+
+def _run_batch(
+    model: Trainable, batch: Sequence[Any], named: dict[str, Any], training: bool, outputs: bool
+) -> Any:
+    if is_tracing():
+        raise UnsupportedError(
+            "a batch cannot be run inside a model; in `train_step`, call optimizer.minimize"
+        )
+    result = batch_step(model, batch, named, training, outputs)(*batch, **named)
+    if has_own_step(model):
+        return mapped(lambda x: x.item() if x.ndim == 0 else x, result)
+    return (result[0].item(), result[1]) if outputs else result.item()
 
 
 def has_own_step(model: Trainable) -> bool:

@@ -152,6 +152,6 @@ def _missing_operators(
         f"these PyTorch operators are not supported:{listed}\n"
         "Say what each computes, or what the whole layer does, with the functions of rnnc.tensor:\n"
         f"  @rnnc.converter({error.operator})\n"
-        "  def convert(x, *arguments):\n"
+        "  def convert(x, *arguments, **keywords):\n"
         "      return rnnc.tensor.tanh(x)  # for example"
     )
