@@ -12,10 +12,33 @@ from rnnc._ir.dims import Dim, Shape
 from rnnc._ops import Pad, Slice
 from rnnc._ops.rules import replaced
 from rnnc._streaming import counts
-from rnnc._streaming.step import Flow, Lookahead, SoFar, Step, refusal
+from rnnc._streaming.step import Flow, Lookahead, Pattern, SoFar, Step, refusal
 from rnnc._trace import Tensor
 from rnnc._trace.builder import current_source
 from rnnc._trace.tensor import apply
+
+
+def as_flow(step: Step, item: Flow | Pattern, like: Flow | None = None) -> Flow:
+    """Makes a pattern's frames: as many as `like` has ready, or else as many as the input so far implies."""
+    if isinstance(item, Flow):
+        return item
+    if like is not None and (item.track.inner is None or item.length == like.length):
+        length, ready = like.length, like.ready
+    else:
+        length, ready = item.length, step.frames_in(item.length)
+    head = None if counts.at(ready, 0) == 0 else item.make(length, ready, True)
+    flow = Flow(item.track, length, ready, None, head, item.make(length, ready, False), item.rows)
+    return flow if like is not None and item.track.inner is None else unmerged(step, flow)
+
+
+def unmerged(step: Step, flow: Flow) -> Flow:
+    """Time merged with a fixed axis after it is just time at a higher rate."""
+    rate = dims.exact_quotient(flow.chunk.shape[flow.track.axis], step.span(flow.ready, False))
+    if not isinstance(rate, int) or flow.track.inner not in (None, rate):
+        return flow
+    lookahead = flow.lookahead and replace(flow.lookahead, settled=flow.lookahead.settled * rate)
+    track = Track(flow.track.axis)
+    return replace(flow, track=track, length=flow.length * rate, ready=flow.ready * rate, lookahead=lookahead)
 
 
 def needs_future(lookahead: Lookahead) -> UnsupportedError:

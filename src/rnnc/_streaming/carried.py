@@ -20,7 +20,7 @@ from rnnc._streaming import along_time, counts
 from rnnc._streaming.counts import ELAPSED
 from rnnc._streaming.step import Flow, Item, Pattern, SoFar, Step, refusal
 from rnnc._streaming.streamed import Streamed
-from rnnc._streaming.walk import as_flow, walk
+from rnnc._streaming.walk import walk
 from rnnc._trace import Tensor
 from rnnc._trace.builder import Builder
 from rnnc._trace.sizes import Sizes
@@ -138,7 +138,7 @@ def _result(step: Step, port: Port, item: Item, rows: Track | None) -> Tensor:
         return step.if_long_enough(item, no_answer, rows)
     if not isinstance(item, Flow | Pattern):
         return item
-    flow = as_flow(step, item)
+    flow = along_time.as_flow(step, item)
     if flow.lookahead is not None:
         raise along_time.needs_future(flow.lookahead)
     ready = counts.least(flow.ready, step.frames_in(flow.length))

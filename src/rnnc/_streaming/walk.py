@@ -1,11 +1,9 @@
 """Rewriting a whole-sequence graph, node by node, into the graph of one step."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
-
-import numpy as np
 
 from rnnc import _trace as t
 from rnnc._analysis.independence import (
@@ -26,9 +24,7 @@ from rnnc._ops import (
     Check,
     Composite,
     Concat,
-    Constant,
     Contract,
-    Elementwise,
     Iota,
     Measure,
     Pad,
@@ -39,10 +35,11 @@ from rnnc._ops import (
     Slice,
     Take,
     Window,
-    origin,
 )  # fmt: skip
 from rnnc._ops.rules import replaced
 from rnnc._streaming import along_time, counts
+from rnnc._streaming.along_time import as_flow
+from rnnc._streaming.size_tests import without_size_tests
 from rnnc._streaming.step import Flow, Item, Pattern, SoFar, Step, refusal
 from rnnc._trace import Tensor
 from rnnc._trace.builder import current_source
@@ -66,48 +63,6 @@ def walk(step: Step, graph: Graph, arguments: Sequence[Item], rows: Sequence[Tra
     return _Walk(step, graph, rows).run(arguments)
 
 
-def as_flow(step: Step, item: Flow | Pattern, like: Flow | None = None) -> Flow:
-    """Makes a pattern's frames: as many as `like` has ready, or else as many as the input so far implies."""
-    if isinstance(item, Flow):
-        return item
-    if like is not None and (item.track.inner is None or item.length == like.length):
-        length, ready = like.length, like.ready
-    else:
-        length, ready = item.length, step.frames_in(item.length)
-    head = None if counts.at(ready, 0) == 0 else item.make(length, ready, True)
-    flow = Flow(item.track, length, ready, None, head, item.make(length, ready, False), item.rows)
-    return flow if like is not None and item.track.inner is None else _simplified(step, flow)
-
-
-def _simplified(step: Step, flow: Flow) -> Flow:
-    """Time merged with a fixed axis after it is just time at a higher rate."""
-    rate = dims.exact_quotient(flow.chunk.shape[flow.track.axis], step.span(flow.ready, False))
-    if not isinstance(rate, int) or flow.track.inner not in (None, rate):
-        return flow
-    lookahead = flow.lookahead and replace(flow.lookahead, settled=flow.lookahead.settled * rate)
-    track = Track(flow.track.axis)
-    return replace(flow, track=track, length=flow.length * rate, ready=flow.ready * rate, lookahead=lookahead)
-
-
-def _settled(node: Node) -> bool | None:
-    """The result of a test such as `time > 0`, which only an empty input could change."""
-    if not isinstance(node.op, Elementwise) or node.op.function not in ("lt", "le", "eq", "ne"):
-        return None
-    match [x.node and x.node.op for x in map(origin, node.inputs)]:
-        case [Size(a), Constant(b)] | [Constant(a), Size(b)] if node.outputs[0].type.size == 1:
-            left, right = (x.item() if isinstance(x, np.ndarray) else x for x in (a, b))
-            if node.op.function in ("lt", "le"):
-                return dims.at_least(right, left + (node.op.function == "lt"))
-            return None if dims.equal(left, right) is None else node.op.function == "ne"
-    return None
-
-
-def _without(graph: Graph, known: Collection[Value]) -> Graph:
-    """The nodes that are still needed once these values are known."""
-    nodes = tuple(node for node in graph.nodes if not any(y in known for y in node.outputs))
-    return replace(graph, nodes=nodes).pruned() if known else graph
-
-
 class _Walk:
     def __init__(self, step: Step, graph: Graph, rows: Sequence[Track | None]) -> None:
         self.step, self.graph = step, graph
@@ -115,11 +70,9 @@ class _Walk:
 
     def run(self, arguments: Sequence[Item]) -> list[Item]:
         items = dict(zip(self.graph.inputs, arguments))
-        settled = {
-            y: known for x in self.graph.nodes if (known := _settled(x)) is not None for y in x.outputs
-        }
-        items |= {y: t.full(y.type.shape, known) for y, known in settled.items()}
-        for node in _without(self.graph, settled).nodes:
+        rest, known = without_size_tests(self.graph)
+        items |= {value: t.full(value.type.shape, result) for value, result in known.items()}
+        for node in rest.nodes:
             with t.layer(node.source or current_source()):
                 results = self.rewrite(node, [self.placed(items[value], value) for value in node.inputs])
             items.update(zip(node.outputs, results))
@@ -209,7 +162,9 @@ class _Walk:
         return [
             y
             if track is None
-            else _simplified(step, replace(lead, track=track, head=heads[i] if heads else None, chunk=y))
+            else along_time.unmerged(
+                step, replace(lead, track=track, head=heads[i] if heads else None, chunk=y)
+            )
             for i, (track, y) in enumerate(zip(tracks, chunks))
         ]
 

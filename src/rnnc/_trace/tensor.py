@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, TypeAlias
 
@@ -14,6 +15,14 @@ from rnnc._ir.graph import Guard, IllTypedError, Op, Value
 from rnnc._ir.types import BOOL, DOUBLE, FLOAT, FLOATS, INT, Array, DType, TensorType
 from rnnc._ops import FUNCTIONS, Broadcast, Concat, Constant, Elementwise, Reshape, Size, Slice
 from rnnc._trace.builder import current, current_source, known_array
+
+
+def _binary(function: str, swapped: bool = False) -> Callable[[Tensor, Operand], Tensor]:
+    return lambda self, other: apply(function, other, self) if swapped else apply(function, self, other)
+
+
+def _reflected(method: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Operand], Tensor]:
+    return lambda self, other: method(promote(other, self)[0], self)
 
 
 class Tensor:
@@ -81,41 +90,11 @@ class Tensor:
             raise UnsupportedError(f"Python cannot loop over {self.type} while compiling; use `scan`")
         return (self[index] for index in range(self.shape[0]))
 
-    def __rmatmul__(self, other: Operand) -> Tensor:
-        return promote(other, self)[0] @ self
-
-    def __add__(self, other: Operand) -> Tensor:
-        return apply("add", self, other)
-
-    def __radd__(self, other: Operand) -> Tensor:
-        return apply("add", other, self)
-
-    def __sub__(self, other: Operand) -> Tensor:
-        return apply("sub", self, other)
-
-    def __rsub__(self, other: Operand) -> Tensor:
-        return apply("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Tensor:
-        return apply("mul", self, other)
-
-    def __rmul__(self, other: Operand) -> Tensor:
-        return apply("mul", other, self)
-
     def __truediv__(self, other: Operand) -> Tensor:
         return apply("div", *promote(self, other, among=FLOATS))
 
     def __rtruediv__(self, other: Operand) -> Tensor:
         return apply("div", *promote(other, self, among=FLOATS))
-
-    def __rfloordiv__(self, other: Operand) -> Tensor:
-        return promote(other, self)[0] // self
-
-    def __rmod__(self, other: Operand) -> Tensor:
-        return promote(other, self)[0] % self
-
-    def __rpow__(self, other: Operand) -> Tensor:
-        return promote(other, self)[0] ** self
 
     def __neg__(self) -> Tensor:
         return apply("neg", self)
@@ -126,32 +105,15 @@ class Tensor:
     def __invert__(self) -> Tensor:
         return apply("not", self)
 
-    def __and__(self, other: Operand) -> Tensor:
-        return apply("and", self, other)
-
-    def __or__(self, other: Operand) -> Tensor:
-        return apply("or", self, other)
-
-    def __xor__(self, other: Operand) -> Tensor:
-        return apply("xor", self, other)
-
-    def __lt__(self, other: Operand) -> Tensor:
-        return apply("lt", self, other)
-
-    def __le__(self, other: Operand) -> Tensor:
-        return apply("le", self, other)
-
-    def __gt__(self, other: Operand) -> Tensor:
-        return apply("lt", other, self)
-
-    def __ge__(self, other: Operand) -> Tensor:
-        return apply("le", other, self)
-
-    def __eq__(self, other: Operand) -> Tensor:  # type: ignore[override]
-        return apply("eq", self, other)
-
-    def __ne__(self, other: Operand) -> Tensor:  # type: ignore[override]
-        return apply("ne", self, other)
+    __add__, __radd__ = _binary("add"), _binary("add", swapped=True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", swapped=True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", swapped=True)
+    __lt__, __gt__ = _binary("lt"), _binary("lt", swapped=True)
+    __le__, __ge__ = _binary("le"), _binary("le", swapped=True)
+    __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
+    __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
+    __rmatmul__, __rpow__ = _reflected(operator.matmul), _reflected(operator.pow)
+    __rfloordiv__, __rmod__ = _reflected(operator.floordiv), _reflected(operator.mod)
 
 
 Operand: TypeAlias = Tensor | Array | np.generic | Expr | float | int | bool
