@@ -42,7 +42,8 @@ def test_a_round_trip_changes_nothing():
     assert {type(node.op) for node in program.graph.walk()} == set(PRIMITIVES)
     again = reloaded(program)
     assert _archive.to_bytes(again) == _archive.to_bytes(program)
-    assert dataclasses.replace(again, graph=program.graph) == program
+    guards = tuple(dataclasses.replace(x, reason=x.reason.partition(" (`")[0]) for x in program.guards)
+    assert again == dataclasses.replace(program, graph=again.graph, guards=guards)  # files quote no source
     inputs = sample_inputs(3, 9, 4)
     for got, expected in zip(interpret(again, *inputs), expected_outputs(*inputs), strict=True):
         assert_close(got, expected)
