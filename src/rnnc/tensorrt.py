@@ -175,9 +175,7 @@ def _outline(program: Program) -> Program:
     checks = []
     for node in graph.nodes:
         if isinstance(node.op, ops.Check) and dims.symbols(node.op.low, node.op.high) <= known:
-            value = node.inputs[0]
-            while value.node is not None and isinstance(value.node.op, ops.Reshape | ops.Transpose):
-                value = value.node.inputs[0]
+            value = ops.origin(node.inputs[0], (ops.Reshape, ops.Transpose))
             checks += [Node(node.op, [value], node.source)] if value in graph.inputs else []
     blanks = [Node(ops.Constant(np.zeros([1] * y.rank, y.dtype.numpy)), [], "") for y in graph.output_types]
     return replace(

@@ -11,7 +11,7 @@ from rnnc._ir.types import Array
 
 DeviceArray: TypeAlias = Any  # it has `shape` and `ndim`; all else goes through its `ArrayKind`
 
-_DENSE = 0x101  # NumPy's flags for C-contiguous and aligned
+DENSE = 0x101  # NumPy's flags for C-contiguous and aligned
 
 
 class ArrayKind(ABC):
@@ -48,7 +48,7 @@ class _NumPyArrays(ArrayKind):
                 value = value.numpy()
             except (TypeError, RuntimeError):
                 return None
-        return value if value.dtype is dtype and value.flags.num & _DENSE == _DENSE else None
+        return value if value.dtype is dtype and value.flags.num & DENSE == DENSE else None
 
     def from_host(self, arrays: list[Array]) -> list[Array]:
         return arrays

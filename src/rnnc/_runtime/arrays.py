@@ -10,13 +10,11 @@ from numpy import ndarray  # a lookup in NumPy's module is slow enough to show i
 
 from rnnc._errors import InputError
 from rnnc._host import memory
-from rnnc._host.arrays import HOST_ARRAYS, ArrayKind, DeviceArray
+from rnnc._host.arrays import DENSE, HOST_ARRAYS, ArrayKind, DeviceArray
 from rnnc._importers.options import is_count
 from rnnc._ir.program import Port
 from rnnc._ir.types import BOOL, INT, Array, DType
 from rnnc._runtime.autograd import refusing_backward
-
-_READABLE = 0x101  # NumPy's flags for C-contiguous and aligned
 
 # Whether any input of a call was a torch tensor. If some need a gradient, it is those tensors.
 AsTorch: TypeAlias = bool | tuple[Any, ...]
@@ -87,7 +85,7 @@ def convert(value: Any, port: Port) -> Array:
     if array.size * 8 < memory.LARGE_BYTES:
         return _converted(array, hasattr(value, "dtype"), port)
     wanted = DType.of(port.dtype).numpy
-    is_ready = array.dtype == wanted and array.flags.num & _READABLE == _READABLE
+    is_ready = array.dtype == wanted and array.flags.num & DENSE == DENSE
     copy = f"a copy of input {port.name!r}, of shape {list(array.shape)}"
     with memory.reserved(0 if is_ready else array.size * wanted.itemsize, copy):
         return _converted(array, hasattr(value, "dtype"), port)

@@ -163,7 +163,7 @@ class Stream:
             index, axis = stepper.batch_place
             shape = arrays[index].shape
             if len(shape) != stepper.input_types[index].rank or shape[axis] != self._batch:
-                raise self._wrong_shape(arrays, index)
+                raise self._wrong_shape(shape, index, axis)
         with self._lock():
             buffers, state, clock = self._buffers, self._state, stepper.clock
             if buffers is None:
@@ -200,16 +200,12 @@ class Stream:
             buffers.spare.append(state)
         return [results[index] for index in stepper.given]
 
-    def _wrong_shape(self, arrays: list[Array], index: int) -> InputError:
+    def _wrong_shape(self, shape: tuple[int, ...], index: int, axis: int) -> InputError:
         """Remedies keep this stream's rows, lest callers be taken for steps or lose their state."""
         stepper, name = self._stepper, f"input {self._stepper.inputs[index].name!r}"
         sizes = {str(stepper.streamed.batch): self._batch}
-        shape, wanted = (
-            arrays[index].shape,
-            [dims.substitute(x, sizes) for x in stepper.input_types[index].shape],
-        )
+        wanted = [dims.substitute(x, sizes) for x in stepper.input_types[index].shape]
         check_rank(name, shape, wanted, f"this stream of batch={self._batch}")
-        axis = stepper.input_types[index].shape.index(stepper.streamed.batch)
         remedy = "feed zeros to idle rows, or open a stream with that batch="
         return InputError(
             f"{name} has {shape[axis]} rows on axis {axis}, but this stream has batch={self._batch}; "

@@ -1,6 +1,6 @@
 """Turning a whole-sequence program into one that takes a chunk and its state."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +12,7 @@ from rnnc._errors import InputError, UnsupportedError
 from rnnc._ir import dims
 from rnnc._ir.binding import substituted
 from rnnc._ir.dims import Expr
-from rnnc._ir.graph import Graph, Guard
+from rnnc._ir.graph import Graph, Guard, Value
 from rnnc._ir.program import Branch, Port, Program
 from rnnc._ir.types import TensorType
 from rnnc._ops import Measure
@@ -75,7 +75,11 @@ def _along(program: Program, time: Expr, batch_axis: AxisChoice) -> Streamed:
         outputs = [builder.adopt(y.value) for y in (*results, *(state.following for state in step.states))]
         graph = builder.finish([*inputs, *(state.stored.value for state in step.states)], outputs)
         rows = tuple(state.rows for state in step.states)
-        if None in rows and isinstance(batch.size, Expr) and (apart := _row_by_row(graph, old, batch, rows)):
+        if (
+            None in rows
+            and isinstance(batch.size, Expr)
+            and (apart := _row_by_row(graph, old, batch, rows, found))
+        ):
             graph, rows = apart, tuple(track or Track(0) for track in rows)
         clock = None
         if any(mentions(node.op, phase) for node in graph.nodes):
@@ -148,9 +152,10 @@ def _result(step: Step, port: Port, item: Item, rows: Track | None) -> Tensor:
     return step.frames(flow, ready).chunk
 
 
-def _row_by_row(graph: Graph, old: Graph, batch: Batch, rows: Sequence[Track | None]) -> Graph | None:
+def _row_by_row(
+    graph: Graph, old: Graph, batch: Batch, rows: Sequence[Track | None], found: Mapping[Value, Track | None]
+) -> Graph | None:
     """A loop over the rows, so that each has its own copy of state with no batch axis, such as a position."""
-    found = follow_rows(old, batch.inputs, batch.size)
     taken = [*batch.inputs, *rows]
     given = [*(found.get(y) for y in old.outputs), *rows]
     placed = zip([*taken, *given], [*graph.input_types, *graph.output_types])

@@ -8,7 +8,7 @@ from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 from rnnc._ir.graph import Value
 from rnnc._ir.types import TensorType
-from rnnc._ops import Broadcast, Elementwise, Reduce, Reshape
+from rnnc._ops import Elementwise, Reduce, Reshape, origin
 from rnnc._trace import Tensor
 from rnnc._trace.tensor import unstretched
 
@@ -60,8 +60,7 @@ def _masked_value(y: Tensor, mask: Tensor) -> Value | None:
     if node is None or node.op != Elementwise("select"):
         return None
     condition = node.inputs[0]
-    while condition.node is not None and isinstance(condition.node.op, Broadcast | Reshape):
-        condition = condition.node.inputs[0]
+    condition = origin(condition)
     return node.inputs[2] if condition is mask.value else None
 
 
