@@ -128,6 +128,7 @@ def test_no_row_is_lost_or_doubled_when_a_worker_is_killed(compiled, job):
 @pytest.fixture
 def stage_of(monkeypatch):
     """The stage by itself, with no Ray running."""
+    require("ray.data")
     stages = require("rnnc.ray")
     context = type("Context", (), {"get_assigned_resources": lambda _: {"CPU": 0.5}})
     monkeypatch.setattr("ray.get_runtime_context", context)
