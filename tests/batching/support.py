@@ -9,7 +9,8 @@ from rnnc._runtime import gains
 
 def always_batching():
     """The models of the tests are too small to gain from a batch."""
-    return mock.patch.object(gains.Estimate, "at", lambda *_: RowTimes(1e6, 0, 1))
+    times = staticmethod(lambda *_: RowTimes(1e9, 0, 1))
+    return mock.patch.multiple(gains.Estimate, at=times, at_best=times)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from helpers import assert_close, program_of, tensor_type
 import rnnc
 from rnnc import _trace as t
 from rnnc._backends import Settings, backend_for
+from rnnc._batching import prove
 from rnnc._ir import dims
 from rnnc._library.recurrent import length_mask, rnn
 from rnnc._runtime import gains
@@ -33,7 +34,10 @@ def fewest_rows(model, threads=1):
     graph = program_of(model, tensor_type("time", "batch", 3)).graph
     executable = mock.Mock(backend=backend_for(), settings=Settings(threads))
     estimate = gains.Estimate(executable, graph, dims.symbol("batch"))
-    return gains.fewest_rows(estimate.at({"time": 100, "batch": 1}, is_torch=False))
+    sizes = {"time": 100, "batch": 1}
+    fewest = estimate.fewest_rows(estimate.at(sizes, is_torch=False))
+    assert estimate.fewest_rows(estimate.at_best(sizes)) <= fewest
+    return fewest
 
 
 def test_only_weights_that_one_row_waits_for_are_worth_a_batch():
@@ -56,12 +60,61 @@ def test_only_weights_that_one_row_waits_for_are_worth_a_batch():
 
 def test_a_large_model_batches_the_sequences_of_about_one_length():
     engine = rnnc.Engine(program_of(lambda x: recurrent(1024)(x), tensor_type("time", "batch", 3)), 1)
-    sequences = [RANDOM.standard_normal((length, 3), "f4") for length in (20, 50, 19, 20, 1, 20, 18)]
+    sequences = [RANDOM.standard_normal((length, 3), "f4") for length in (80, 200, 79, 80, 1, 80, 78)]
     with calls_of(engine) as calls:
         results = engine.map(sequences)
-    assert sorted(shapes[0][:2] for shapes in calls) == [(1, 1), (20, 5), (50, 1)]
+    assert sorted(shapes[0][:2] for shapes in calls) == [(1, 1), (80, 5), (200, 1)]
     for y, x in zip(results, sequences, strict=True):
         assert_close(y, engine(x[:, None])[:, 0])
+
+
+@pytest.fixture
+def proofs():
+    with mock.patch("rnnc._runtime.batches.prove", wraps=prove) as wrapped:
+        yield wrapped
+
+
+def test_nothing_is_estimated_or_proved_unless_that_could_pay(proofs):
+    engine = rnnc.Engine(program_of(lambda x: recurrent(512)(x), tensor_type("time", "batch", 3)), 1)
+    few, many = ([RANDOM.standard_normal((40, 3), "f4") for _ in range(count)] for count in (3, 100))
+    with mock.patch.object(gains.Estimate, "at", side_effect=AssertionError):
+        first = engine.map(few)
+    assert not proofs.called
+    for y, x in zip(engine.map(many), many, strict=True):
+        assert_close(y, engine(x[:, None])[:, 0])
+    assert proofs.call_count == 1
+    # The proof is now at hand, but a call's batches, and so its bits, do not depend on the calls before it.
+    with mock.patch.object(engine._executable, "run", side_effect=AssertionError):
+        np.testing.assert_array_equal(engine.map(few), first)
+
+
+def test_a_doubtful_proof_of_padding_is_not_sought(proofs):
+    engine = rnnc.Engine(program_of(lambda x: recurrent(1024)(x)[-1], tensor_type("time", "batch", 3)), 1)
+    sequences = [RANDOM.standard_normal((length, 3), "f4") for length in [20] * 6 + [19] * 6]
+    with calls_of(engine) as calls:
+        engine.map(sequences)
+    assert [call.args[2] for call in proofs.call_args_list] == [None]
+    assert [shapes[0][:2] for shapes in calls] == [(20, 6), (19, 6)]
+
+
+def test_the_log_names_the_layer_that_forbids_padding_even_if_no_batch_would_pay(caplog):
+    def model(x):
+        with t.layer("pool"):
+            return t.mean(x, 1)
+
+    engine = rnnc.Engine(program_of(model, tensor_type("batch", "time", 3)), 1)
+    with caplog.at_level("INFO", "rnnc"), calls_of(engine) as calls:
+        engine.map([np.ones((length, 3)) for length in (4, 5, 5)])
+    assert "layer 'pool' may see the padding" in caplog.text
+    assert len(calls) == 3
+
+
+def test_a_bad_sequence_is_named_though_later_shapes_are_planned_early():
+    engine = rnnc.Engine(program_of(lambda x: 2 * x, tensor_type("batch", "time", 3)), 1)
+    sequences = [np.ones((length, 3), "f4") for length in range(1, 300)]
+    assert [y.sum() for y in engine.map(sequences)] == [2 * x.sum() for x in sequences]
+    with pytest.raises(rnnc.InputError, match=r"sequence 2: .*\[7, 4\], but axis 1 must have size 3"):
+        engine.map([np.ones(shape, "f4") for shape in [(400, 3), (401, 3), (7, 4), (7,)]])
 
 
 @pytest.mark.parametrize("option", ["lengths", "mask"])

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import TypeAlias
 
 from rnnc._analysis.independence import Track, follow_rows, track_by_shape
@@ -131,21 +132,26 @@ def padded_axes(
     if batch_axis is not None:
         batch: Expr | None = _chosen_symbol(program, batch_axis, "batch_axis")
     else:
-        sizes = [x.size for x in _batch_candidates(program, others) if isinstance(x.size, Expr)]
-        walked = walked_sizes(graph, Scan, Window)
-        likely = [size for size in sizes if _is_named_batch(size) or size not in walked]
-        batch = next(iter([size for size in sizes if size in own] or likely), None)
+        axes = (size for index in others for size in graph.inputs[index].type.shape if isinstance(size, Expr))
+        sizes = sorted(filter(_is_plain, axes), key=lambda size: not _is_named_batch(size))
+        likely = (x for x in sizes if _is_named_batch(x) or x not in walked_sizes(graph, Scan, Window))
+        batch = next(chain((size for size in sizes if size in own), likely), None)
     # A model that never sets its lengths against its rows has another size for them.
-    counts, elsewhere = dims.symbols(*own), dims.symbols(*(graph.input_types[i].size for i in others))
+    counts, elsewhere = (
+        dims.symbols(*own),
+        dims.symbols(*chain(*(graph.inputs[i].type.shape for i in others))),
+    )
     if batch is not None and len(counts) == 1 and not counts <= elsewhere:
         program = substituted(program, {item.name: batch for item in counts})
     if time_axis is not None:
         if (time := _chosen_symbol(program, time_axis, "time_axis")) == batch:
             raise InputError(f"time_axis={time_axis!r} is the batch axis; name another, or give batch_axis=")
         return program, batch, [time]
-    graph = program.graph
-    options = (walked_sizes(graph, Scan), walked_sizes(graph, Iota), varying_sizes(graph))
-    return program, batch, next(filter(None, ([x for x in sizes if x != batch] for sizes in options)), [])
+    times = [size for size in varying_sizes(program.graph) if size != batch]
+    for kind in (Scan, Iota) if len(times) > 1 else ():
+        if walked := [size for size in walked_sizes(program.graph, kind) if size != batch]:
+            return program, batch, walked
+    return program, batch, times
 
 
 def _batch_candidates(program: Program, inputs: Sequence[int]) -> list[Batch]:

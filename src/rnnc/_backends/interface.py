@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rnnc._host.arrays import ArrayKind, DeviceArray
-from rnnc._ir.dims import Expr
+from rnnc._ir.dims import Dim, Expr
 from rnnc._ir.graph import Graph
 from rnnc._ir.program import Program
 from rnnc._ir.room import OutOfRoomError
+
+_SECOND = 1_000_000  # microseconds
 
 
 @dataclass(frozen=True)
@@ -61,10 +63,16 @@ class Executable(ABC):
         gives one of its exact shape that overlaps no input. It is not given if the arrays are queued.
         """
 
-    def launch(self, shapes: tuple[tuple[int, ...], ...], takes_arrays: bool = False) -> Launch | None:
+    def launch(
+        self,
+        shapes: tuple[tuple[int, ...], ...],
+        takes_arrays: bool = False,
+        sizes: dict[str, int] | None = None,
+    ) -> Launch | None:
         """None if only `run` takes these shapes. Raises `InputError` if they do not fit.
 
-        With `takes_arrays`, NumPy arrays stand for the addresses, which are slow to get from Python.
+        With `takes_arrays`, NumPy arrays stand for the addresses, which are slow to get from Python. A caller
+        that made the shapes from `sizes`, and has checked the guards, may pass those to save time.
         """
         return None
 
@@ -78,7 +86,11 @@ class Backend(ABC):
         self, graph: Graph, batch: Expr | None, settings: Settings
     ) -> Callable[[Mapping[str, int]], RowTimes]:
         """A function of the sizes in a call of one row. By default, further rows cost next to nothing."""
-        return lambda sizes: RowTimes(1000, 0, 1000)
+        return lambda sizes: RowTimes(_SECOND, 0, _SECOND)
+
+    def most_gain(self, graph: Graph, settings: Settings) -> Dim:
+        """The nanoseconds that a row could at best save in a batch. It is far quicker than `row_times`."""
+        return 1000 * _SECOND
 
     @abstractmethod
     def optimise(self, program: Program) -> Graph:

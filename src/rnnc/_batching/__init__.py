@@ -1,5 +1,5 @@
 """Proving from the graph that a sequence gets the same result in a batch, padded or not, as it gets alone."""
 
-from rnnc._batching.proof import Proof, prove
+from rnnc._batching.proof import Proof, may_pad, prove
 
-__all__ = ["Proof", "prove"]
+__all__ = ["Proof", "may_pad", "prove"]

@@ -6,7 +6,7 @@ of each axis. A *tail* lies beyond the head along one time axis, and within it a
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import reduce
 from itertools import combinations
 from typing import TypeAlias
@@ -59,28 +59,29 @@ class Runs:
     def __init__(self, batch: Expr, time: Expr | None, least: Mapping[Symbol, int]) -> None:
         """`least` has, for sizes of the inputs, the values below which guards refuse a call."""
         self.batch, self.time = batch, time
-        self.length = dims.symbol(
-            "_length", low=max((least[item] for item in dims.symbols(1 if time is None else time)), default=1)
-        )
+        self._rows, self._steps = dims.symbols(batch, UNTOLD), dims.symbols(1 if time is None else time)
+        self._varying = self._rows | self._steps | ROW.symbols
+        self.length = dims.symbol("_length", low=max((least[item] for item in self._steps), default=1))
+        self._alone: dict[str, Dim] = {str(batch): 1, str(ROW): 0}
+        self._alone |= {item.name: self.length for item in self._steps}
         self._raised = {item.name: dims.from_atom(item) + value - item.low for item, value in least.items()}
         self._highs: dict[Symbol, Dim | None] = {}  # of the stand-ins, whose least is 0
 
     def has_batch(self, *sizes: Dim) -> bool:
-        return not dims.symbols(self.batch, UNTOLD).isdisjoint(dims.symbols(*sizes))
+        return not self._rows.isdisjoint(dims.symbols(*sizes))
 
     def has_time(self, *sizes: Dim) -> bool:
-        return self.time is not None and self.time.symbols <= dims.symbols(*sizes)
+        return not self._steps.isdisjoint(dims.symbols(*sizes))
 
     def is_fixed(self, *sizes: Dim) -> bool:
         """Whether they are the same in both runs."""
-        return not (self.has_batch(*sizes) or self.has_time(*sizes) or ROW.symbols <= dims.symbols(*sizes))
+        return self._varying.isdisjoint(dims.symbols(*sizes))
 
     def is_time(self, parts: Parts) -> bool:
         return len(parts) == 1 and self.has_time(*parts) and not self.has_batch(*parts)
 
     def alone(self, size: Dim) -> Dim:
-        values: dict[str, Dim] = {str(self.batch): 1, str(ROW): 0}
-        return dims.substitute(size, values if self.time is None else values | {str(self.time): self.length})
+        return dims.substitute(size, self._alone)
 
     def known(self, value: Dim | float, may_be_nan: bool = False) -> AbstractValue:
         return AbstractValue(value, isinstance(value, float) or self.is_fixed(value), may_be_nan)
@@ -102,7 +103,7 @@ class Runs:
         if isinstance(value, Expr):
             renamed = {item.name: self.between(0, self._highs[item]) for item in self.stand_ins(value)}
             value = dims.substitute(value, renamed)
-        return replace(abstract, value=value, carry=None, zero=None)
+        return AbstractValue(value, abstract.is_same, abstract.may_be_nan)
 
     def joined(self, abstracts: Iterable[AbstractValue]) -> AbstractValue:
         """What holds for elements that come from any of `abstracts`."""
@@ -116,7 +117,8 @@ class Runs:
 
     def at_least(self, a: Dim, b: Dim) -> bool:
         """Whether a >= b can be shown. Symbols have only a least value, so stand-ins also count downwards."""
-        gap = a - b
+        if isinstance(gap := a - b, int):
+            return gap >= 0
         highs = {item: high for item in self.stand_ins(gap) if (high := self._highs[item]) is not None}
         for count in range(min(len(highs), 3) + 1):
             for flipped in combinations(highs, count):

@@ -13,10 +13,10 @@ def plain(shape: Shape) -> tuple[Parts, ...]:
 
 def has_head(runs: Runs, layout: Sequence[Parts]) -> bool:
     """Whether one row's own result can lie as a single block in a batch's tensor of this layout."""
-    sizes = [size for parts in layout for size in parts]
+    sizes = [size for parts in layout for size in parts if isinstance(size, Expr)]
     timed = [size for size in sizes if runs.has_time(size)]
     return sum(map(runs.has_batch, sizes)) <= 1 and all(
-        runs.time is not None and grows_with(size, runs.time) for size in timed
+        runs.time is not None and (size == runs.time or grows_with(size, runs.time)) for size in timed
     )
 
 
@@ -27,7 +27,8 @@ def is_stretched(runs: Runs, parts: Parts) -> bool:
 
 def united(runs: Runs, options: Sequence[Parts]) -> Parts | None:
     """The order of merged sizes on which all operands agree for an axis; None if they differ."""
-    readings = {parts for parts in options if not is_stretched(runs, parts)} or {options[0]}
+    if len(readings := set(options)) > 1:
+        readings = {parts for parts in readings if not is_stretched(runs, parts)} or {options[0]}
     return readings.pop() if len(readings) == 1 else None
 
 

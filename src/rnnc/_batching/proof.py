@@ -10,10 +10,10 @@ from rnnc._batching.facts import SAME, UNTOLD, Fact, Parts, Runs
 from rnnc._batching.walk import UnprovedError, Walk
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Expr, Symbol
-from rnnc._ir.graph import Value
+from rnnc._ir.graph import Graph, Value
 from rnnc._ir.program import Program
 from rnnc._ir.types import BOOL, DType
-from rnnc._ops import Constant, Elementwise, origin
+from rnnc._ops import Constant, Elementwise, Scan, origin
 
 _MOST_TRIES = 12
 _LARGEST_MINIMUM = 4096
@@ -68,6 +68,18 @@ def prove(program: Program, batch: Expr, time: Expr | None, known: Mapping[int, 
     else:
         _log.info("sequences are not padded, since %s may see the padding", layer)
     return None
+
+
+def may_pad(graph: Graph, time: Expr, known: Mapping[int, Dim]) -> bool:
+    """A quick guess at whether `prove` will allow padding.
+
+    A model with no lengths and no mask is seldom safe unless it runs forwards and gives every step.
+    """
+    nodes = list(graph.walk())
+    if known or any(x.type.dtype == BOOL for node in nodes for x in node.inputs):
+        return True
+    is_forward = not any(isinstance(node.op, Scan) and node.op.reverse for node in nodes)
+    return is_forward and all(time.symbols <= dims.symbols(*y.shape) for y in graph.output_types)
 
 
 def _inputs(runs: Runs, program: Program, known: Mapping[int, Dim], fills: Sequence[float]) -> Iterator[Fact]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from rnnc import _ops as ops
@@ -10,7 +11,7 @@ from rnnc._batching import elementwise, layouts
 from rnnc._batching.facts import ROW, SAME, UNKNOWN, AbstractValue, Fact, Parts, Runs, grows_with
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim, Shape
-from rnnc._ir.graph import Node
+from rnnc._ir.graph import AxisMap, Node
 
 _INSPECTED = 1 << 16  # elements; a larger constant is weights, of which nothing need be known
 
@@ -27,9 +28,13 @@ class Use:
     in_loop: bool  # other rows may be in their padding by now
     in_padding: bool  # this row is in its padding
 
+    @cached_property
+    def _axis_map(self) -> AxisMap:
+        return self.node.op.axis_map(*self.node.input_types)
+
     def sources(self, axis: int) -> list[tuple[Fact, int]]:
         """The operands' axes that an axis of the result runs along."""
-        entry = self.node.op.axis_map(*self.node.input_types)[axis] or ()
+        entry = self._axis_map[axis] or ()
         return [(fact, source) for fact, source in zip(self.operands, entry) if source is not None]
 
     def fact(

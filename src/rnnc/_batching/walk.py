@@ -47,7 +47,7 @@ class Walk:
         return [facts[value] for value in graph.outputs]
 
     def _shape(self, shape: Shape) -> Shape:
-        return tuple(dims.substitute(size, self.measured) for size in shape)
+        return tuple([dims.substitute(size, self.measured) for size in shape]) if self.measured else shape
 
     def _sound(self, shape: Shape, fact: Fact | None) -> Fact:
         if fact is None or not layouts.has_head(self.runs, fact.layout):
@@ -75,7 +75,7 @@ class Walk:
             if results is None and node.has_effect and not in_padding:
                 raise UnprovedError(node.source)
             return [None] * len(node.outputs) if results is None else results
-        op = op if isinstance(op, Constant) else op.substitute(self.measured)
+        op = op if isinstance(op, Constant) or not self.measured else op.substitute(self.measured)
         use = Use(self.runs, node, op, self._shape(node.outputs[0].type.shape), operands, in_loop, in_padding)
         return [RULES[Constant if isinstance(op, Constant) else type(op)](use)]
 

@@ -81,7 +81,7 @@ def _fixed_by(port: Port, shape: Shape, axis: int) -> str | None:
 
 
 def evaluated(shape: Shape, sizes: Mapping[str, int]) -> tuple[int, ...]:
-    return tuple(dims.evaluate(size, sizes) for size in shape)
+    return tuple([size if type(size) is int else dims.evaluate(size, sizes) for size in shape])
 
 
 def substituted(program: Program, values: Mapping[str, Dim]) -> Program:

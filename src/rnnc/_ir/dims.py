@@ -140,14 +140,17 @@ ROOM = from_atom(Symbol("$room", 1))
 
 def as_symbol(dim: Dim) -> Symbol | None:
     """The symbol, if `dim` is nothing more than one."""
-    match terms(dim):
-        case (((Symbol() as atom,), 1),):
-            return atom
+    if isinstance(dim, Expr) and dim.parts == 2 and dim.terms[0][1] == 1:  # one term of one factor
+        return atom if isinstance(atom := dim.terms[0][0][0], Symbol) else None
     return None
 
 
 def symbols(*dims: Dim) -> frozenset[Symbol]:
-    return frozenset().union(*(dim.symbols for dim in dims if isinstance(dim, Expr)))
+    found: frozenset[Symbol] = frozenset()
+    for dim in dims:
+        if isinstance(dim, Expr):
+            found = found | dim.symbols if found else dim.symbols
+    return found
 
 
 def terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:

@@ -26,6 +26,7 @@ class Extents:
         self._cleared: dict[str, int] = {}
         self._given = dims.symbols(*(size for x in graph.input_types for size in x.shape))
         self._add(graph, ())
+        self.has_room = room.is_in(*(size for size, _ in self._sizes))  # whether it mentions `dims.ROOM`
 
     def _add(self, graph: Graph, path: _Path) -> None:
         for node in graph.nodes:
@@ -38,11 +39,6 @@ class Extents:
             for body, condition in zip(node.op.graphs, node.op.conditions(*node.inputs)):
                 is_known = condition != 1 and dims.symbols(condition) <= self._given
                 self._add(body, (*path, condition) if is_known else path)
-
-    @property
-    def has_room(self) -> bool:
-        """Whether the graph mentions `dims.ROOM`."""
-        return room.is_in(*(size for size, _ in self._sizes))
 
     def formulas(self) -> list[Expr]:
         """Every size and count of elements that varies, for code that must bound them by itself."""

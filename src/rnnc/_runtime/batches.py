@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from rnnc._backends import Executable, RowTimes
-from rnnc._batching import Proof, prove
+from rnnc._batching import Proof, may_pad, prove
 from rnnc._errors import InputError
 from rnnc._host import fork_safety, memory
 from rnnc._ir import dims
@@ -23,21 +23,23 @@ from rnnc._ops.sources import release_weights
 from rnnc._passes.sides import one_side
 from rnnc._runtime import gains
 from rnnc._runtime.arrays import AsTorch
-from rnnc._runtime.direct import without_axes
+from rnnc._runtime.direct import Key, without_axes
 
 # Where a sequence's result lies in its row of an output, and its shape if that is not the slice's own.
 _Head: TypeAlias = tuple[tuple[Any, ...], tuple[int, ...] | None]
-_NEVER = RowTimes(0, 0, 0)
+UNKNOWN_TIMES = RowTimes(0, 0, 0)
 
 
 @dataclass(slots=True, eq=False)
 class Form:
     """What follows from the shapes of a sequence."""
 
+    key: Key
     sizes: dict[str, int]  # in a run of its own
     shapes: list[tuple[int, ...]]  # of the graph's inputs, in that run
-    times: RowTimes = _NEVER
-    fewest_rows: float = math.inf  # with which a batch of such sequences is faster than their own runs
+    # The number of such sequences from which batches are faster. Until there are `times`, it may be too low.
+    fewest_rows: float = math.inf
+    times: RowTimes = UNKNOWN_TIMES
     heads: dict[int, list[_Head]] = field(default_factory=dict)  # by the id of a proof
 
 
@@ -67,39 +69,62 @@ class Batches:
         times: Sequence[Expr],
         lengths: int | None,
         mask: int | None,
+        estimate: gains.Estimate,
     ) -> None:
+        self._estimate = estimate
         self._program, self._executable, self._batch, self._times = program, executable, batch, times
         self._types, self._lengths, self._mask = program.graph.input_types, lengths, mask
         self._given = [index for index in range(len(self._types)) if index not in (lengths, mask)]
-        self._axes = [self._batch_axes(x.shape) for x in self._types]
-        self.dropped = [self._batch_axes(y.shape) for y in program.graph.output_types]
+        self._axes = [axes_of(batch, x.shape) for x in self._types]
+        self._dropped = [axes_of(batch, y.shape) for y in program.graph.output_types]
         self._counts = [  # the places among the given inputs of those that hold one integer for each row
             place
             for place, type in enumerate(self._types[index] for index in self._given)
             if type.dtype == INT and dims.substitute(type.size, {str(batch): 1}) == 1
         ]
         self._proofs: dict[Hashable, Proof | None] = {}
+        self._guesses: dict[Hashable, bool] = {}
         self._sides: list[Program] = []
 
-    def run(self, items: list[Item], size: int) -> Iterator[_Outcome]:
-        """If a test of sizes forbids padding, the sequences on each side of it are planned by themselves."""
-        plans = [(items, *self._plan(self._program, items))]
-        if plans[0][1] is None and len(forms := {x.form: None for x in items}) > 1:
-            side_of = {form: self._side(form.sizes) for form in forms}
-            sides: dict[int, tuple[Program, list[Item]]] = {}
-            for x in items:
-                sides.setdefault(id(side := side_of[x.form]), (side, []))[1].append(x)
-            plans = [(group, *self._plan(side, group)) for side, group in sides.values()]
-        for group, time, proof in plans:
-            others = group
-            if proof is not None:
-                batches, others = self._batches(group, time, size)
+    def run(self, items: list[Item], size: int, program: Program | None = None) -> Iterator[_Outcome]:
+        """If a test of sizes forbids padding, the sequences on each side of it are planned by themselves.
+
+        `program` is then that side's.
+        """
+        known, is_refuted = self._known_inputs(items), False
+        for time in (*self._uneven(items), None):
+            if time is None and is_refuted and program is None and (sides := self._by_side(items)):
+                for side, group in sides:
+                    yield from self.run(group, size, side)
+                return
+            batches, others, gain = self._batches(items, time, size)
+            if not batches:
+                continue
+            is_likely = time is None or self._may_pad(time, known)
+            if not self._estimate.repays(gain, sum([x.form.times.alone for x in items]), is_likely):
+                continue
+            if (proof := self._proof(program or self._program, time, known)) is not None:
                 for batch in batches:
                     yield from self._run(batch, proof)
-            yield from zip(others, repeat(None))
+                items = others
+                break
+            is_refuted = True
+        yield from zip(items, repeat(None))
 
-    def _batch_axes(self, shape: Shape) -> tuple[int, ...]:
-        return tuple(axis for axis, size in enumerate(shape) if size == self._batch)
+    def explain(self, items: list[Item]) -> None:
+        """Seeks the proofs, whatever they would gain, so that those that fail log their cause."""
+        known = self._known_inputs(items)
+        for time in (*self._uneven(items), None):
+            if self._proof(self._program, time, known) is not None:
+                return
+
+    def _by_side(self, items: list[Item]) -> list[tuple[Program, list[Item]]]:
+        """Empty if the model tests no size."""
+        side_of = {form: self._side(form.sizes) for form in {x.form: None for x in items}}
+        sides: dict[int, tuple[Program, list[Item]]] = {}
+        for x in items:
+            sides.setdefault(id(side := side_of[x.form]), (side, []))[1].append(x)
+        return [] if sides.keys() == {id(self._program)} else [*sides.values()]
 
     def _side(self, sizes: Mapping[str, int]) -> Program:
         """The program with its tests settled as for this sequence. Tests of the batch size stay."""
@@ -117,25 +142,27 @@ class Batches:
         self._sides.append(side)
         return side
 
-    def _plan(self, program: Program, items: list[Item]) -> tuple[Expr | None, Proof | None]:
-        """The size to pad, if any, and the proof that allows batches at all."""
-        if self._batch is None or len(items) < 2:
-            return None, None
-        known, forms = self._known_inputs(items), {x.form for x in items}
+    def _uneven(self, items: list[Item]) -> list[Expr]:
+        """The sizes that might be padded, from the one that varies most."""
+        forms = {x.form for x in items}
         spreads = {
             time: len({form.sizes[name] for form in forms})
             for time, name in zip(self._times, map(str, self._times))
         }
-        uneven = sorted((time for time in spreads if spreads[time] > 1), key=lambda time: -spreads[time])
-        for time in (*uneven, None):
-            key = (id(program), time, *known.items())
-            if key not in self._proofs:
-                with fork_safety.delayed():
-                    self._proofs[key] = prove(program, self._batch, time, known)
-                    release_weights(program.graph)
-            if (proof := self._proofs[key]) is not None:
-                return time, proof
-        return None, None
+        return sorted((time for time in spreads if spreads[time] > 1), key=lambda time: -spreads[time])
+
+    def _may_pad(self, time: Expr, known: dict[int, Dim]) -> bool:
+        if (key := (time, bool(known))) not in self._guesses:
+            self._guesses[key] = may_pad(self._program.graph, time, known)
+        return self._guesses[key]
+
+    def _proof(self, program: Program, time: Expr | None, known: dict[int, Dim]) -> Proof | None:
+        assert self._batch is not None
+        if (key := (id(program), time, *known.items())) not in self._proofs:
+            with fork_safety.delayed():
+                self._proofs[key] = prove(program, self._batch, time, known)
+                release_weights(program.graph)
+        return self._proofs[key]
 
     def _known_inputs(self, items: list[Item]) -> dict[int, Dim]:
         """Those that are filled in, and those in which the caller gave every sequence its own length."""
@@ -150,27 +177,28 @@ class Batches:
 
     def _batches(
         self, items: list[Item], time: Expr | None, size: int
-    ) -> tuple[list[list[Item]], list[Item]]:
-        """Longest first, and no row more than half padding. The second list has those that join none."""
-        padded, batches, others = str(time), list[list[Item]](), list[Item]()
+    ) -> tuple[list[list[Item]], list[Item], float]:
+        """Longest first, and no row more than half padding. Then those that join none, and the time saved."""
+        padded, batches, others, total = str(time), list[list[Item]](), list[Item](), 0.0
         for group in self._groups(items, padded):
             group.sort(key=lambda x: -x.form.sizes.get(padded, 0))
             lengths, times = [-x.form.sizes.get(padded, 0) for x in group], [x.form.times for x in group]
             start = 0
             while start < len(group):
                 end = bisect_right(lengths, lengths[start] / 2, start, min(start + size, len(group)))
-                if (count := gains.rows_that_gain(times, start, end)) > 1:
+                count, gain = gains.rows_that_gain(times, start, end)
+                if count > 1:
                     batches.append(group[start : start + count])
                 else:
                     others.append(group[start])
-                start += count
-        return batches, others
+                start, total = start + count, total + gain
+        return batches, others, total
 
     def _groups(self, items: list[Item], padded: str) -> Iterable[list[Item]]:
         """In each, what rows must share is equal: their other sizes, and the inputs with no batch axis."""
         shared = [place for place, index in enumerate(self._given) if not self._axes[index]]
         if not shared and items[0].form.sizes.keys() == {padded, str(self._batch)}:
-            return [items]
+            return [items.copy()]
         groups: dict[Hashable, list[Item]] = defaultdict(list)
         for x in items:
             others = [size for name, size in x.form.sizes.items() if name != padded]
@@ -245,7 +273,7 @@ class Batches:
         measured = {name: dims.evaluate(size, form.sizes) for name, size in proof.measured.items()}
         check_guards(self._program.guards, form.sizes | measured)
         heads: list[_Head] = []
-        for layout, dropped in zip(proof.layouts, self.dropped):
+        for layout, dropped in zip(proof.layouts, self._dropped):
             parts = [size for axis in layout for size in axis]
             if self._batch in parts:
                 parts.remove(self._batch)
@@ -254,6 +282,10 @@ class Batches:
             # With the ellipsis, NumPy gives an array with no axes too.
             heads.append(((*map(slice, ends), ...), None if shape == ends else shape))
         return form.heads.setdefault(id(proof), heads)
+
+
+def axes_of(size: Expr | None, shape: Shape) -> tuple[int, ...]:
+    return tuple([axis for axis, own in enumerate(shape) if own == size])
 
 
 def refusal_at(position: int, error: InputError) -> InputError:

@@ -72,6 +72,7 @@ class Direct(dict[type, _Call]):
         """
         self._executable, self._dtypes, self._filled = executable, tuple(dtypes), tuple(filled)
         self._has_room = executable.program.extents.has_room
+        self._is_usable = all(dtype is not None for dtype in dtypes)
         self._tensor_test = _DENSE_TENSOR if is_guarded else _READY_TENSOR
         self._plans: dict[Key, tuple[Any, ...] | None] = {}
 
@@ -80,7 +81,7 @@ class Direct(dict[type, _Call]):
         is_torch = torch is not None and kind in (torch.Tensor, torch.nn.Parameter)
         if not is_torch and kind is not np.ndarray:
             return _never
-        if any(dtype is None for dtype in self._dtypes):
+        if not self._is_usable:
             return self.setdefault(kind, _never)
         make = _maker(
             self._tensor_test if is_torch else _READY_ARRAY,
@@ -92,8 +93,15 @@ class Direct(dict[type, _Call]):
 
     def note(self, key: Key | None) -> None:
         """Plans for the later calls of a key whose shapes are the graph's own."""
-        if key is not None and key not in self._plans:
+        if key is not None and self.lacks(key):
             self.plan(key, [*map(tuple, key[1:])], {})
+
+    def lacks(self, key: Key) -> bool:
+        """Whether it has no plan yet, and a call could use one."""
+        return self._is_usable and key not in self._plans
+
+    def forget(self, key: Key) -> None:
+        self._plans.pop(key, None)
 
     def plan(
         self,
@@ -102,10 +110,11 @@ class Direct(dict[type, _Call]):
         filled: Mapping[int, Array],
         dropped: Sequence[Sequence[int]] | None = None,
         fewest_rows: float = math.inf,
+        sizes: dict[str, int] | None = None,
     ) -> None:
         """`shapes` are the graph's, and `dropped` has the axes of size 1 that each output loses.
 
-        Raises `InputError` if the shapes do not fit.
+        `sizes` are as for `Executable.launch`. Raises `InputError` if the shapes do not fit.
         """
         if len(self._plans) >= REMEMBERED_SHAPES:
             self._plans.clear()
@@ -114,7 +123,7 @@ class Direct(dict[type, _Call]):
         if is_traced or self._has_room:
             launch = None
         else:
-            launch = self._executable.launch(tuple(shapes), takes_arrays=not is_torch)
+            launch = self._executable.launch(tuple(shapes), not is_torch, sizes)
         if launch is None or launch.bytes >= memory.LARGE_BYTES:  # which must be asked for first
             self._plans[key] = None
             return

@@ -130,8 +130,9 @@ class Engine:
         Raises:
             InputError: An option does not fit the model, or a sequence, which is named, does not.
         """
-        is_list = type(sequences) is list
-        if not is_list and (isinstance(sequences, Mapping | str) or not isinstance(sequences, Iterable)):
+        if type(sequences) is not list and (
+            isinstance(sequences, Mapping | str) or not isinstance(sequences, Iterable)
+        ):
             raise InputError(
                 f"map takes a list with an item for each sequence, not a {type(sequences).__name__}"
             )

@@ -50,9 +50,14 @@ class Seeded(Executable):
         seed = self.backend.arrays.from_host([np.array(self._seeds.take(), np.int64)])
         return self.code.run([*inputs, *seed], into)
 
-    def launch(self, shapes: tuple[tuple[int, ...], ...], takes_arrays: bool = False) -> Launch | None:
+    def launch(
+        self,
+        shapes: tuple[tuple[int, ...], ...],
+        takes_arrays: bool = False,
+        sizes: dict[str, int] | None = None,
+    ) -> Launch | None:
         """It cannot be grown, since a call that starts again must keep its seed."""
-        if (launch := self.code.launch((*shapes, ()), takes_arrays)) is None:
+        if (launch := self.code.launch((*shapes, ()), takes_arrays, sizes)) is None:
             return None
         run, take, inputs = launch.run, self._seeds.take, len(shapes)
 

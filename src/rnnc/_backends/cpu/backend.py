@@ -13,13 +13,13 @@ from rnnc._backends.cpu.codegen.emit import emit_module
 from rnnc._backends.cpu.executable import CpuExecutable, GrowingExecutable, Manifest
 from rnnc._backends.cpu.lowering import Module, lower
 from rnnc._backends.cpu.passes.pipeline import optimise
-from rnnc._backends.cpu.row_times import Estimate
+from rnnc._backends.cpu.row_times import Estimate, most_gain
 from rnnc._backends.cpu.targets import Target
 from rnnc._backends.interface import RowTimes, Settings
 from rnnc._host.allocation import weight_bytes
 from rnnc._host.arrays import HOST_ARRAYS
 from rnnc._host.systems import SYSTEM
-from rnnc._ir.dims import Expr
+from rnnc._ir.dims import Dim, Expr
 from rnnc._ir.graph import Graph
 from rnnc._ir.program import Program
 
@@ -40,6 +40,9 @@ class Cpu(ImageBackend):
         self, graph: Graph, batch: Expr | None, settings: Settings
     ) -> Callable[[Mapping[str, int]], RowTimes]:
         return Estimate(graph, batch, self.target.machine, pool.usable_threads(settings.threads)).at
+
+    def most_gain(self, graph: Graph, settings: Settings) -> Dim:
+        return most_gain(graph, self.target.machine, pool.usable_threads(settings.threads))
 
     def compile(self, program: Program, graph: Graph, settings: Settings) -> Image:
         threads, machine = pool.usable_threads(settings.threads), self.target.machine

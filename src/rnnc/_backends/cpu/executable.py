@@ -72,6 +72,7 @@ class CpuExecutable(Executable):
         self._library = Library(image.code)
         self._native = bridge.PROTOTYPE(self._library.address(bridge.NAME))
         self._weights, self._borrowed = image.weights, image.borrowed  # the code reads both by address
+        self._frame_start = image.weights.ctypes.data, self._team
         self._symbols, self._workspace_bytes = manifest.symbols, manifest.workspace
         self._largest, self._checks = manifest.largest, manifest.checks
         self._measured, self._timed = manifest.measured, manifest.timed
@@ -116,10 +117,14 @@ class CpuExecutable(Executable):
         finally:
             self._spare_workspaces.append(spare)
 
-    def launch(self, shapes: _Shapes, takes_arrays: bool = False) -> Launch | None:
+    def launch(
+        self, shapes: _Shapes, takes_arrays: bool = False, sizes: dict[str, int] | None = None
+    ) -> Launch | None:
         if self._is_empty(shapes):
             return None
-        return _CpuLaunch(self, shapes, self._prepare(shapes), takes_arrays)
+        if sizes is None or self.program.extents.overflow(sizes) is not None:
+            return _CpuLaunch(self, shapes, self._prepare(shapes), takes_arrays)
+        return _CpuLaunch(self, shapes, self._plan(shapes, sizes), takes_arrays)
 
     def ticks(self) -> list[int]:
         """The clock ticks that each timed step took in the last call."""
@@ -166,7 +171,7 @@ class CpuExecutable(Executable):
 
     def _plan(self, shapes: _Shapes, sizes: dict[str, int]) -> _Call:
         outputs = [  # a size is negative only if a `Require` is going to fail
-            (tuple(max(size, 0) for size in evaluated(shape, sizes)), type.dtype.numpy)
+            (tuple([max(size, 0) for size in evaluated(shape, sizes)]), type.dtype.numpy)
             for shape, type in zip(self._largest, self.program.graph.output_types)
         ]
         workspace = dims.evaluate(self._workspace_bytes, sizes)
@@ -174,9 +179,7 @@ class CpuExecutable(Executable):
         if total > memory.MOST_BYTES:
             raise memory.refusal(_described(shapes), total)
         is_large = total >= memory.LARGE_BYTES and not self._timed  # `ticks` needs the workspace kept
-        frame = np.array(
-            [self._weights.ctypes.data, self._team, *(sizes[name] for name in self._symbols)], np.uint64
-        )
+        frame = np.array([*self._frame_start, *[sizes[name] for name in self._symbols]], np.uint64)
         return _Call(outputs, workspace, total, is_large, frame, sizes)
 
     def _read_report(self, workspace: Array, call: _Call, outputs: list[Array]) -> list[Array]:
@@ -267,7 +270,8 @@ def _runner(code: CpuExecutable, shapes: _Shapes, call: _Call, takes_arrays: boo
     """A closure reads its variables faster than a method does, which shows in the smallest calls."""
     native = code._native if takes_arrays else bridge.LAUNCH_PROTOTYPE(code._library.address(bridge.LAUNCH))
     pack = struct.Struct(f"{len(shapes) + len(call.outputs)}P").pack
-    frame, large, measures = _word(call.frame), code._large_workspaces, bool(code._measured)
+    frame = b"" if takes_arrays else _word(call.frame)
+    large, measures = code._large_workspaces, bool(code._measured)
     spares, size = code._spare_workspaces, call.workspace
     if code.settings.framework is not None:  # A model in training has many executables, so they keep little.
         spares, size = (

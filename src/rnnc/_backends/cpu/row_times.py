@@ -5,8 +5,9 @@ arrive from a cache, and for each step's last instructions, which nothing overla
 small for threads to share, too.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rnnc import _ops as ops
@@ -31,28 +32,59 @@ class _Part(NamedTuple):
     """What a loop does with its carries, or else all the other work of a call."""
 
     runs: Dim
-    cycles: list[Dim]  # of the arithmetic of each node, in one run
-    weights: list[tuple[int, Dim]]  # the bytes that each product reads, with its arithmetic
+    operations: list[Dim]  # of each node, in one run
+    weights: list[tuple[int, Dim]]  # the bytes that each product reads, with its operations
+
+
+def most_gain(graph: Graph, machine: Machine, threads: int) -> Dim:
+    """In nanoseconds. It is as if all weights were far, and threads could share no step of a lone row."""
+    unshared = 1 - 1 / threads
+    per_weight = 4 / _FAR_RATE - _BATCH_LOSS / (2 * machine.lanes * threads)
+
+    def gain(graph: Graph, cycles: float) -> Dim:
+        inner: Dim = 0
+        for node in graph.nodes:
+            op = node.op
+            if type(op) is ops.Elementwise:
+                cycles += unshared * _fixed_size(node.outputs[0]) / machine.lanes
+            elif type(op) is ops.Contract:
+                cycles += per_weight * _fixed_size(node.inputs[1])
+            elif type(op) is ops.Scan:
+                inner += op.length * gain(op.body, _STEP_CYCLES)
+            elif isinstance(op, ops.Composite | ops.Cond):
+                inner += gain(op.graphs[0], 0)
+        return inner + int(cycles * 1000 / _CYCLES)
+
+    return gain(graph, unshared * CYCLES_PER_FORK)
+
+
+def _total(sizes: Sequence[Dim]) -> Dim:
+    return dims.from_terms(term for size in sizes for term in dims.terms(size))
+
+
+def _fixed_size(value: Value) -> int:
+    return math.prod([size for size in value.type.shape if type(size) is int])
 
 
 class Estimate:
     def __init__(self, graph: Graph, batch: Expr | None, machine: Machine, threads: int) -> None:
-        self._machine, self._threads = machine, threads
+        self._machine, self._threads, self._batch = machine, threads, batch
         self._limits: dict[str, Dim] = {}
         self._parts = [_Part(1, [], [])]
         self._walk(graph, {}, 1)
-        self._totals = [(x.runs, sum(x.cycles), self._reads(x.weights)) for x in self._parts]
+        self._totals = [(x.runs, _total(x.operations), self._reads(x.weights)) for x in self._parts]
         self._by_row = [batch is not None and batch.symbols <= dims.symbols(x.runs) for x in self._parts]
 
     def at(self, sizes: Mapping[str, int]) -> RowTimes:
-        known = dict(sizes)
+        known, rate = dict(sizes), 2 * self._machine.lanes
         for name, limit in self._limits.items():
             known[name] = dims.evaluate(limit, known)
         work = waits = longest = 0.0
-        for index, (runs, cycles, reads) in enumerate(self._totals):
-            count, own = dims.evaluate(runs, known), float(dims.evaluate(cycles, known))
-            wait = sum(n * max(read - dims.evaluate(use, known), 0) for (read, use), n in reads.items())
-            wait += _STEP_CYCLES if index else 0
+        for index, (runs, operations, reads) in enumerate(self._totals):
+            count, own = dims.evaluate(runs, known), dims.evaluate(operations, known) / rate
+            wait = _STEP_CYCLES if index else 0.0
+            for (read, use), products in reads.items():
+                wait += products * max(read - dims.evaluate(use, known) / rate, 0)
             if self._by_row[index]:  # so a batch waits as long for each row
                 own, wait = own + wait, 0
             elif index and own + wait < 2 * CYCLES_PER_THREAD:
@@ -69,8 +101,9 @@ class Estimate:
     def _walk(self, graph: Graph, late: dict[Value, _Part], runs: Dim) -> None:
         """`late` has the values that wait for a carry. The work of all others is hoisted out of its loops."""
         for node in graph.nodes:
-            self._limits.update((str(size), limit) for size, limit in node.op.measures)
-            part = next((late[x] for x in node.inputs if x in late), None)
+            for symbol, limit in node.op.measures:
+                self._limits[str(symbol)] = limit
+            part = next(filter(None, map(late.get, node.inputs)), None)
             if part is not None:
                 late.update(dict.fromkeys(node.outputs, part))
             for body in node.op.graphs[:1]:  # one side stands for a branch
@@ -81,28 +114,32 @@ class Estimate:
                     self._parts.append(loop := _Part(steps, [], []))
                     inner = dict.fromkeys([*inner, *node.op.groups(body.inputs)[1]], loop)
                 self._walk(body, inner, steps)
-            cycles = self._cycles(node) * (runs if part is None else 1)
-            (part or self._parts[0]).cycles.append(cycles)
-            if isinstance(node.op, ops.Contract) and isinstance(size := node.input_types[1].size, int):
-                size *= node.input_types[1].dtype.numpy.itemsize
-                (part or self._parts[0]).weights.append((size, cycles))
+            if (operations := self._operations(node)) == 0:
+                continue
+            if part is None:
+                part, operations = self._parts[0], operations * runs
+            part.operations.append(operations)
+            if isinstance(node.op, ops.Contract) and isinstance(size := node.inputs[1].type.size, int):
+                part.weights.append((size * node.inputs[1].type.dtype.numpy.itemsize, operations))
 
-    def _cycles(self, node: Node) -> Dim:
+    def _operations(self, node: Node) -> Dim:
         match node.op:
             case ops.Contract():
-                operations = node.input_types[0].size * node.input_types[1].shape[-1]
+                return self._in_row(node.inputs[0], node.inputs[1].type.shape[-1])
             case ops.Elementwise(function):
-                result = node.outputs[0].type
-                operations = result.size * cost(Apply(function, (), result.dtype))
+                return self._in_row(node.outputs[0], cost(Apply(function, (), node.outputs[0].type.dtype)))
             case ops.Reduce():
-                operations = node.input_types[0].size
-            case _:
-                return 0
-        return operations // (2 * self._machine.lanes)
+                return self._in_row(node.inputs[0], 1)
+        return 0
+
+    def _in_row(self, value: Value, each: Dim) -> Dim:
+        """So much for each element. Plain numbers are multiplied first, since that is far quicker."""
+        varying = (size for size in value.type.shape if isinstance(size, Expr) and size != self._batch)
+        return dims.product([_fixed_size(value), each, *varying])
 
     def _reads(self, weights: list[tuple[int, Dim]]) -> dict[tuple[float, Dim], int]:
         """How many products take so many cycles to read, beside so much arithmetic."""
         total, counts = sum(size for size, _ in weights), defaultdict[tuple[float, Dim], int](int)
-        for size, cycles in weights if total > self._machine.l1 else ():
-            counts[size / (_NEAR_RATE if total <= self._machine.l2 else _FAR_RATE), cycles] += 1
+        for size, operations in weights if total > self._machine.l1 else ():
+            counts[size / (_NEAR_RATE if total <= self._machine.l2 else _FAR_RATE), operations] += 1
         return counts
