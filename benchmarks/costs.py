@@ -83,6 +83,11 @@ def overhead(scale: float) -> str:
     return table(["Call", "Time"], [(call, duration(x)) for call, x in race(calls, SECONDS * scale).items()])
 
 
+def run_repeatedly(engine: rnnc.Engine, x: np.ndarray, count: int) -> None:
+    for _ in range(count):
+        engine(x)
+
+
 def growth_of(
     engine: rnnc.Engine, draw: Callable[[int, int], Any], size: tuple[int, int], scale: float
 ) -> list:
@@ -90,7 +95,10 @@ def growth_of(
     inputs = [np.asarray(draw(*each)) for each in (size, (batch, 10 * steps), (10 * batch, steps))]
     for x in inputs:
         engine(x)  # A loop with no limit learns how much room it needs.
-    times = [*take_turns(dict(enumerate(partial(engine, x) for x in inputs)), SECONDS * scale).values()]
+    # The small input is run ten times, so that all three last as long, and meet as many slow spells.
+    calls = [partial(run_repeatedly, engine, x, count) for x, count in zip(inputs, (10, 1, 1))]
+    times = [*take_turns(dict(enumerate(calls)), 10 * timeit.timeit(calls[0], number=1) * scale).values()]
+    times[0] /= 10
     with tempfile.TemporaryDirectory() as folder:
         added = [first_call("memory", folder, engine, x) for x in inputs]
     ratios = [ratio(figures[index] / figures[0]) for index in (1, 2) for figures in (times, added)]

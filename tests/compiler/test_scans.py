@@ -5,6 +5,8 @@ from helpers import assert_close, executable_of, program_of, tensor_type
 
 from rnnc import InputError
 from rnnc import _trace as t
+from rnnc._backends.cpu.backend import backend_named
+from rnnc._ir import dims
 from rnnc._library import norms, recurrent
 from rnnc._reference import interpret
 
@@ -236,3 +238,20 @@ def test_a_product_and_a_sum_add_to_their_carries_in_place():
 
     types = tensor_type("T", "B", 16), tensor_type("B", 19), tensor_type("B"), tensor_type(16, 19)
     check(model, *types, sizes=[{"T": 3, "B": rows} for rows in (1, 3, 5, 7, 13, 29)])
+
+
+@pytest.mark.parametrize(("is_masked", "threads"), [(True, 1), (False, 3)])
+def test_many_rows_go_through_the_steps_in_blocks(is_masked, threads):
+    def model(x, lengths):
+        mask = t.expand_dims(t.arange(x.shape[0]), 1) < abs(lengths) if is_masked else None
+        return lstm(lstm(x, 200, mask=mask)[0], 170, seed=9, mask=mask)
+
+    types = tensor_type("T", "B", 3), tensor_type("B", dtype=t.INT)
+    sizes = [{"T": 9, "B": 49}, {"T": 3, "B": 301}]
+    check(model, *types, sizes=sizes, threads=threads)
+
+
+def test_the_memory_of_a_step_stops_growing_with_the_rows():
+    program = program_of(lambda x: lstm(x, 200)[1], tensor_type("T", "B", 3))
+    workspace = backend_named().lowered(program, 1).workspace
+    assert dims.evaluate(workspace, {"T": 1, "B": 1000}) < 4 * 1000 * 4 * 200

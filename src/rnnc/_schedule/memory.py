@@ -11,7 +11,7 @@ from rnnc._ir.dims import Dim
 from rnnc._ops import Measure
 from rnnc._schedule import steps
 from rnnc._schedule.sizes import SizeNames, nominal
-from rnnc._schedule.steps import Choose, Define, Fork, Inspect, Pipeline, Step
+from rnnc._schedule.steps import Choose, Define, Fork, Inspect, Pipeline, Repeat, Step
 from rnnc._schedule.views import Buffer, View
 
 
@@ -104,8 +104,8 @@ class _Planner:
         return dims.product(longest(size, limits) for size in buffer.shape) * buffer.dtype.numpy.itemsize
 
     def _inner(self, step: Step, limits: dict[str, Dim]) -> Dim:
-        if isinstance(step, Fork):
-            limits = limits | {str(scan.rows.count): scan.rows.total for scan in step.scans if scan.rows}
+        if isinstance(step, Repeat) and step.rows:
+            limits = limits | {str(step.rows.count): step.rows.largest}
         size: Dim = 0
         for index, inner in enumerate(steps.blocks_of(step)):
             condition = step.conditions[index] if isinstance(step, Choose) else 1

@@ -129,12 +129,17 @@ class Repeat:
 
 @dataclass(frozen=True)
 class Rows:
-    """A scan works on `count` rows from `start`, of `total`. Its `Fork` sets the two symbols."""
+    """A scan works on `count` rows from `start`, of `total`. It runs once for each such block of rows."""
 
     start: Expr
     count: Expr
     total: Dim
     least: int  # the fewest rows that are worth a thread of their own
+    most: int | None = None  # in one block
+
+    @property
+    def largest(self) -> Dim:
+        return self.total if self.most is None else dims.minimum(self.total, self.most)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The functions that call the kernels: the entry point, and what each thread runs in a fork."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -36,6 +37,7 @@ from rnnc._schedule.steps import (
     Pipeline,
     Product,
     Repeat,
+    Rows,
     Step,
     Update,
     may_stop,
@@ -91,13 +93,7 @@ class CallWriter:
             case Define(symbol, value):
                 code.add(ir.Let(symbol, load(code, value) if isinstance(value, View) else value))
             case Repeat():
-                if step.takes_turns and (stage := self._stage) is not None:
-                    for _ in code.when(stage.window - self._finished(code, stage, stage.looks)):
-                        code.add(ir.Return())
-                going = None if step.only_while is None else load(code, step.only_while)
-                for _ in code.loop(0, step.count, 1, step.counter, going):
-                    self.watcher.before_step(code, step, self.machine, self.report)
-                    self.block(code, step.body, 1 if step.serial else threads)
+                self._repeat(code, step, threads)
             case Choose(condition, then, otherwise):
                 holds = code.register(load(code, condition))
                 for test, branch in ((holds, then), (ir.Compute("not", (holds,), BOOL, 1), otherwise)):
@@ -109,6 +105,17 @@ class CallWriter:
                     self.report.stop_if_failed(code)
             case Pipeline():
                 self._pipeline(code, step)
+
+    def _repeat(self, code: Code, loop: Repeat, threads: Dim, shares: Dim = 1, share: Dim = 0) -> None:
+        """Runs it on that share of its rows."""
+        if loop.takes_turns and (stage := self._stage) is not None:
+            for _ in code.when(stage.window - self._finished(code, stage, stage.looks)):
+                code.add(ir.Return())
+        for _ in _blocks(code, loop.rows, shares, share) if loop.rows else [None]:
+            going = None if loop.only_while is None else self.addresses.load(code, loop.only_while)
+            for _ in code.loop(0, loop.count, 1, loop.counter, going):
+                self.watcher.before_step(code, loop, self.machine, self.report)
+                self.block(code, loop.body, 1 if loop.serial else threads)
 
     def _call(self, code: Code, step: Kernel | Update, threads: Dim, least: int) -> None:
         parts: Dim = 1
@@ -145,11 +152,8 @@ class CallWriter:
         for job in task.loop(PART, shares * count, PARTS):
             for index, scan in enumerate(fork.scans):
                 for _ in task.when(ir.is_equal(job % count, index)):
-                    if scan.rows is not None:
-                        first, end = task.share(scan.rows.total, shares, job // count)
-                        task.add(ir.Let(scan.rows.start, first))
-                        task.add(ir.Let(scan.rows.count, end - first))
-                    self.block(task, [scan], THREADS)
+                    with self.report.timing(task, scan):
+                        self._repeat(task, scan, THREADS, shares, job // count)
         if stage is not None:
             task.add(ir.Publish(self._counter(task, stage.pipeline, stage.number), stage.window + 1))
         self._run(code, "scans", task, parts, self.watcher.while_waiting(fork))
@@ -211,6 +215,17 @@ class CallWriter:
         sizes = free_symbols(task.body)
         function = ir.Function(kind, self.addresses.roots, sizes, task.body, shares=True)
         code.add(ir.Call(function, self.addresses.root_addresses(), tuple(sizes), parts, watch))
+
+
+def _blocks(code: Code, rows: Rows, shares: Dim, share: Dim) -> Iterator[None]:
+    """Cuts a share of the rows into equal blocks, and sets the symbols for each in turn."""
+    first, end = code.share(rows.total, shares, share)
+    count = 1 if rows.most is None else code.let("blocks", dims.ceildiv(end - first, rows.most))
+    for block in code.loop(0, count):
+        start, stop = code.share(end - first, count, block)
+        code.add(ir.Let(rows.start, first + start))
+        code.add(ir.Let(rows.count, stop - start))
+        yield
 
 
 def _left_to_a_part(threads: Dim) -> Dim:

@@ -29,6 +29,7 @@ from rnnc._schedule.views import View
 
 # Rows in one chunk's product: enough to repay the loading of its weights, few enough to stay in cache.
 _CHUNK_ROWS = (24, 192)
+_PRODUCT_ROWS = 48  # in a step, to repay the loading of its weights
 
 
 @dataclass(frozen=True)
@@ -98,22 +99,27 @@ def schedule_scan(s: CpuScheduler, node: Node, op: ops.Scan) -> list[Formula]:
         s.block.store(taken, Literal(0, INT), node.source)
         scan = replace(scan, taken=taken)
 
-    # Steps per chunk follow the whole batch, so that the memory for any share of it is known.
-    chunk = None if op.prologue is None else dims.minimum(_chunk_steps(op.prologue, op.early_exit), op.length)
     batch, rows, length = independent_rows(op), None, op.length
     enclosing = s.context.outermost
-    may_fork = s.context.threads > 1 and (enclosing is None or enclosing.forks_inside) and not is_over_chunks
-    window = _window(s, node, scan, chunk) if may_fork and enclosing is None else None
+    may_split = (enclosing is None or enclosing.forks_inside) and not is_over_chunks
+    may_fork = may_split and s.context.threads > 1
+    chunk = None if op.prologue is None else dims.minimum(_chunk_steps(op.prologue, op.early_exit), op.length)
+    whole = scan
     if may_fork and not op.carries and chunk is None and not node.has_effect:  # its steps are independent
         rows = Rows(s.context.symbol("first"), s.context.symbol("rows"), length, 1)
         scan, length = (
             scan.along_time(partial(View.narrow, axis=0, start=rows.start, size=rows.count)),
             rows.count,
         )
-    elif may_fork and batch is not None:
+    elif may_split and batch is not None:
         least = 2 if _stays_in_cache(s, op.body, s.context.machine.l2) else 12
-        rows = Rows(s.context.symbol("first"), s.context.symbol("rows"), batch, least)
+        rows = Rows(
+            s.context.symbol("first"), s.context.symbol("rows"), batch, least, _block_rows(s, op, batch)
+        )
+        # Steps per chunk follow the largest block, so that the memory for any other is known.
+        chunk = None if chunk is None else dims.substitute(chunk, {str(batch): rows.largest})
         scan, batch = scan.some_rows(batch, rows.start, rows.count), rows.count
+    window = _window(s, node, whole, chunk) if may_fork and enclosing is None else None
 
     known = dims.symbols(op.length, *(size for x in node.input_types for size in x.shape))
     outermost = s.context.outermost = enclosing or Outermost(s.block, steps.buffers(scan.constants), known)
@@ -132,6 +138,19 @@ def schedule_scan(s: CpuScheduler, node: Node, op: ops.Scan) -> list[Formula]:
     s.context.outermost, outermost.forks_inside = enclosing, forked_inside
     s.block.append(replace(loop, rows=rows, source=node.source, forks_inside=is_over_chunks, window=window))
     return results
+
+
+def _block_rows(s: CpuScheduler, op: ops.Scan, batch: Expr) -> int:
+    """A block of rows goes through all the steps before the next, so that a step's values stay in cache."""
+
+    def of_one_row(size: Dim) -> int:
+        return max(nominal(dims.substitute(size, {str(batch): 1})), 1)
+
+    values = [y.type for node in op.body.walk() for y in node.outputs if batch in y.type.shape]
+    widest = max((of_one_row(y.size) * y.dtype.numpy.itemsize for y in values), default=1)
+    products = [node.outputs[0].type for node in op.body.walk() if isinstance(node.op, ops.Contract)]
+    least = max((_PRODUCT_ROWS // of_one_row(dims.product(y.shape[:-1])) for y in products), default=1)
+    return max(s.context.machine.l2 // 4 // widest, least, 1)
 
 
 def _window(s: CpuScheduler, node: Node, scan: _Scan, chunk: Dim | None) -> Window | None:
