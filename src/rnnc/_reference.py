@@ -60,19 +60,15 @@ def with_room(graph: Graph, sizes: dict[str, int], run: Callable[[dict[str, int]
     """`run` on a copy of the inputs' sizes, with a value for `dims.ROOM` that is enough for the graph."""
     if not dims.ROOM.symbols <= graph.symbols:
         return run(copy(sizes))
-    sizes = copy(sizes)
-    sizes[room.NAME] = room.first_room(sizes)
-    while True:
-        try:
-            return run(copy(sizes))
-        except room.OutOfRoomError as shortage:
-            sizes[room.NAME] = shortage.room
-            # A reference works in float64, and may copy.
-            if (
-                shortage.room > room.MOST
-                or 16 * Extents(graph, ()).elements(sizes) > room.SHARE * memory.available_bytes()
-            ):
-                raise shortage.refusal() from None
+
+    def grown(_: int, shortage: room.OutOfRoomError) -> int:
+        # A reference works in float64, and may copy.
+        needed = 16 * Extents(graph, ()).elements(room.among(sizes, shortage.room))
+        if shortage.room > room.MOST or needed > room.SHARE * memory.available_bytes():
+            raise shortage.refusal() from None
+        return shortage.room
+
+    return room.retried(room.first_room(sizes), lambda size: run(room.among(sizes, size)), grown)[0]
 
 
 def _widened(array: Array) -> Array:

@@ -113,7 +113,7 @@ def test_ctrl_c_anywhere_in_a_call_that_grows_leaves_the_engine_whole(monkeypatc
     expected, moment = [babbled(5), babbled(2000)], 1
     while not finishes(lambda: babbled(2000), moment):
         assert [babbled(5), babbled(2000)] == expected
-        engine._executable.code._large_room.forget()
+        engine._executable.code._rooms.forget()
         moment += 1 + moment // 10
     assert moment > 100
 

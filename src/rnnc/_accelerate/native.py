@@ -1,8 +1,9 @@
 """Running one program on torch tensors, with no regard to autograd."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import starmap
 from typing import Any, TypeAlias
 
@@ -51,8 +52,7 @@ class Native:
             self._executable, [x.dtype.numpy for x in program.graph.input_types], is_guarded=True
         )
         self._plans: dict[_Shapes, _Plan] = {}
-        self._grown: dict[_Shapes, _Plan] = {}  # those of `_plans` that needed more room
-        self._large_room = room.LargeRoom[_Plan]()
+        self._rooms = room.Rooms[_Plan]()
         self._gives_room = room.is_in(*(size for y in program.graph.output_types for size in y.shape))
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -68,43 +68,36 @@ class Native:
                 results = self._executable.run([_dense(x).numpy() for x in tensors])
                 return [torch.tensor(y, device="cpu") for y in results]
             if len(self._plans) >= REMEMBERED_SHAPES:
-                self._plans, self._grown = {}, {}
+                self._plans = {}
             plan = self._plans[shapes] = self._planned(launch)
         addresses = [x.data_ptr() if x.is_contiguous() and not x.is_neg() else 0 for x in tensors]
         if 0 in addresses:  # which is also that of PyTorch's lazy zeros
             tensors = [x if address else _dense(x) for x, address in zip(tensors, addresses)]
             addresses = [x.data_ptr() for x in tensors]
+        attempt = partial(_attempt, addresses)
         # A checkpoint that runs a call again must get residuals of the same shapes.
         if self._gives_room and is_checkpointed():
-            return self._run(plan, addresses, None)
-        if (kept := self._large_room.take(shapes)) is not None:
-            with suppress(InputError):  # it may be for the sake of a room that this call does not need
-                return self._run(kept, addresses, shapes)
-            self._large_room.forget()
-        return self._run(self._grown.get(shapes, plan), addresses, shapes)
+            return room.retried(plan, attempt, self._grown)[0]
+        return self._rooms.run(shapes, plan, attempt, self._grown, _is_large)
 
-    def _run(self, plan: _Plan, addresses: list[int], key: _Shapes | None) -> list[torch.Tensor]:
-        """If the plan has too little room, the one that has enough is remembered under `key`."""
-        grown = 0
-        while True:
-            launch, layouts = plan
-            is_large = launch.bytes >= memory.LARGE_BYTES
-            try:
-                with memory.reserved(launch.bytes, "the compiled part") if is_large else _UNCHECKED:
-                    outputs = [*starmap(tensor_maker(), layouts)]
-                    measured = launch.run(*addresses, *map(_address, outputs))
-                break
-            except room.OutOfRoomError as shortage:
-                plan, grown = self._planned(launch.grown(shortage)), shortage.room
-        if grown and key is not None:
-            if is_large or grown > room.MOST_KEPT:
-                self._large_room.note(key, grown, plan)
-            else:
-                self._grown[key] = plan
-        return outputs if measured is None else [*map(cut_tensor, outputs, measured)]
+    def _grown(self, plan: _Plan, shortage: room.OutOfRoomError) -> _Plan:
+        return self._planned(plan[0].grown(shortage))
 
     def _planned(self, launch: Launch) -> _Plan:
         return launch, [*map(tensor_layout, launch.outputs, self._gives)]
+
+
+def _attempt(addresses: list[int], plan: _Plan) -> list[torch.Tensor]:
+    launch, layouts = plan
+    is_large = launch.bytes >= memory.LARGE_BYTES
+    with memory.reserved(launch.bytes, "the compiled part") if is_large else _UNCHECKED:
+        outputs = [*starmap(tensor_maker(), layouts)]
+        measured = launch.run(*addresses, *map(_address, outputs))
+    return outputs if measured is None else [*map(cut_tensor, outputs, measured)]
+
+
+def _is_large(plan: _Plan, size: int) -> bool:
+    return plan[0].bytes >= memory.LARGE_BYTES or size > room.MOST_KEPT
 
 
 def _dense(x: torch.Tensor) -> torch.Tensor:

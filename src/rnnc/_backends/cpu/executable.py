@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
@@ -212,30 +213,19 @@ class GrowingExecutable(CpuExecutable):
 
     def __init__(self, backend: Backend, program: Program, settings: Settings, image: Image) -> None:
         super().__init__(backend, program, settings, image)
-        self._large_room = room.LargeRoom[_Call]()
+        self._rooms = room.Rooms[_Call | None]()
 
     def run(
         self, inputs: Sequence[Array], into: Sequence[Array | None] | None = None, call: _Call | None = None
     ) -> list[Array]:
-        """No call is refused for the sake of a large room that another call needed."""
         shapes = tuple([x.shape for x in inputs])
-        call = kept = self._large_room.take(shapes)
-        while True:
-            try:
-                outputs = super().run(inputs, into, call)
-                break
-            except room.OutOfRoomError as shortage:
-                call = self._grow(shapes, shortage)
-                if not call.is_large:  # the next call is likely to need as much
-                    self._calls[shapes] = call
-            except InputError:
-                if call is None or call is not kept:
-                    raise
-                self._large_room.forget()
-                call = None
-        if call is not None and call is not kept and call.is_large:
-            self._large_room.note(shapes, call.sizes[room.NAME], call)
-        return outputs
+        return self._rooms.run(
+            shapes,
+            call,
+            partial(super().run, inputs, into),
+            lambda _, shortage: self._grow(shapes, shortage),
+            lambda call, _: call is not None and call.is_large,
+        )
 
     def _plan(self, shapes: _Shapes, sizes: dict[str, int]) -> _Call:
         sizes.setdefault(room.NAME, room.first_room(sizes))

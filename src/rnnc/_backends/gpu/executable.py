@@ -38,6 +38,7 @@ class GpuExecutable(Executable):
         )
         self._checks, self.scanners = [*self._translator.checks], self._translator.scanners
         self._sizes: dict[_Shapes, dict[str, int]] = {}
+        self._rooms = room.Rooms[dict[str, int]]()
         used = set[Buffer]().union(*map(steps.reads, self._schedule.block))
         for formula in (x for scanner in self.scanners for x in scanner.scan.constants.values()):
             used |= steps.buffers(views_of(formula))
@@ -74,21 +75,24 @@ class GpuExecutable(Executable):
         self, inputs: Sequence[torch.Tensor], shapes: _Shapes, sizes: dict[str, int]
     ) -> list[torch.Tensor]:
         refusal = None
-        while True:
+
+        def attempt(sizes: dict[str, int]) -> list[torch.Tensor]:
             try:
                 return self._attempt(inputs, sizes)
-            except room.OutOfRoomError as shortage:
-                sizes, refusal = copy(sizes), shortage.refusal()
-                sizes[room.NAME] = shortage.room
-                if shortage.room > room.MOST or self.program.extents.overflow(sizes) is not None:
-                    raise refusal from None
-                if shortage.room <= room.MOST_KEPT:
-                    self._sizes[shapes] = sizes
             except torch.OutOfMemoryError:
                 raise refusal or InputError(
                     f"inputs of shape {', '.join(str([*x]) for x in shapes)} need more memory than "
                     f"{self.backend.device} has free; pass fewer rows or steps at once, or stream them"
                 ) from None
+
+        def grown(sizes: dict[str, int], shortage: room.OutOfRoomError) -> dict[str, int]:
+            nonlocal refusal
+            sizes, refusal = room.among(sizes, shortage.room), shortage.refusal()
+            if shortage.room > room.MOST or self.program.extents.overflow(sizes) is not None:
+                raise refusal from None
+            return sizes
+
+        return self._rooms.run(shapes, sizes, attempt, grown, lambda _, size: size > room.MOST_KEPT)
 
     def _attempt(self, inputs: Sequence[torch.Tensor], sizes: dict[str, int]) -> list[torch.Tensor]:
         given = self._constants | dict(zip(self._schedule.inputs, inputs))
