@@ -71,6 +71,28 @@ def test_tensors_that_cannot_be_read_or_need_a_gradient(engine):
         engine(X.clone().requires_grad_(), count)[0].sum().backward()
 
 
+def test_a_stream_steps_directly_only_at_shapes_that_it_has_taken():
+    def model(x):
+        def step(state, items):
+            return [state[0] + items[0], state[1] + 1], [state[0] * state[1]]
+
+        return t.scan(step, [t.full(x.shape[1:], 0.5), t.full((), 2.0)], [x])[1][0]
+
+    engine = rnnc.Engine(program_of(model, tensor_type("time", "batch", 2)), 1)
+    x = np.random.default_rng(0).standard_normal((7, 3, 2), "f4")
+    stream, narrow = engine.stream(3), engine.stream(1)
+    chunks = [stream(x[:1])]
+    with mock.patch.object(stream._stepper.executable, "run", side_effect=AssertionError):
+        chunks += [stream(x[1:2]), stream(torch.tensor(x[2:3])), *stream.run({"x0": x[3:4]}).values()]
+    saved = stream.state
+    chunks += [stream(x[4:6]), stream(x[6:].astype("f8"))]
+    assert_close(np.concatenate(chunks), engine(x))
+    stream.state = saved
+    assert_close(stream(x[4:5]), engine(x)[4:5])
+    with pytest.raises(rnnc.InputError, match="this stream has batch=1"):
+        narrow(x[:1])
+
+
 def test_a_default_device_does_not_move_the_results(engine):
     count = torch.tensor(2)
     with torch.device("meta"):

@@ -34,7 +34,7 @@ _READY_TENSOR = (
 _SOURCE = """
 def make(plans):
     def call(values, rows):
-        [{given}] = values
+        [{taken}] = values
         try:
             if not ({ready}):
                 return None
@@ -64,13 +64,18 @@ class Direct(dict[type, _Call]):
         dtypes: Sequence[np.dtype[Any] | None],
         filled: Sequence[int] = (),
         is_guarded: bool = False,
+        state: Sequence[tuple[int, int]] = (),
     ) -> None:
         """`dtypes` are those of the values, or None for one that always needs converting.
 
         `filled` has the positions of the inputs that callers leave out. With `is_guarded`, the caller knows
-        that all the values are tensors on the CPU, and sees to their gradients.
+        that all the values are tensors on the CPU, and sees to their gradients. `state` pairs inputs with
+        outputs. The values then end in an array for each such input, and then one for each such output to be
+        written to. Those are not checked, must always have the same shapes, and are not among the results.
         """
         self._executable, self._dtypes, self._filled = executable, tuple(dtypes), tuple(filled)
+        self._state, outputs = tuple(state), range(len(executable.program.outputs))
+        self._made = tuple([index for index in outputs if all(index != giver for _, giver in state)])
         self._has_room = executable.program.extents.has_room
         self._is_usable = all(dtype is not None for dtype in dtypes)
         self._tensor_test = _DENSE_TENSOR if is_guarded else _READY_TENSOR
@@ -87,7 +92,8 @@ class Direct(dict[type, _Call]):
             self._tensor_test if is_torch else _READY_ARRAY,
             self._dtypes,
             self._filled,
-            len(self._executable.program.outputs),
+            self._state,
+            self._made,
         )
         return self.setdefault(kind, make(self._plans))
 
@@ -129,13 +135,14 @@ class Direct(dict[type, _Call]):
             return
         inputs: list[Any] = [filled[index] for index in self._filled]
         dtypes = [y.dtype.numpy for y in program.graph.output_types]
-        layouts: list[Any] = [*zip(_shown(launch.outputs, dropped), dtypes)]
+        shown = _shown(launch.outputs, dropped)
+        layouts: list[Any] = [(shown[index], dtypes[index]) for index in self._made]
         if is_torch:
             inputs, layouts = (
                 [*map(sys.modules["torch"].from_numpy, inputs)],
                 [tensor_layout(*x) for x in layouts],
             )
-        cut = partial(_cut, cut_tensor if is_torch else _cut_array, dropped)
+        cut = partial(_cut, cut_tensor if is_torch else _cut_array, dropped, self._made)
         limit = int(min(fewest_rows, _MANY_ROWS))
         self._plans[key] = limit, launch.run, cut, *inputs, *layouts
 
@@ -170,8 +177,8 @@ def _cut_array(y: Array, shape: tuple[int, ...]) -> Array:
     return y if y.shape == shape else y.reshape(-1)[: math.prod(shape)].reshape(shape)
 
 
-def _cut(cut: Callable[..., Any], dropped: Any, outputs: list[Any], measured: Any) -> list[Any]:
-    return [*map(cut, outputs, _shown(measured, dropped))]
+def _cut(cut: Callable[..., Any], dropped: Any, made: Any, outputs: list[Any], measured: Any) -> list[Any]:
+    return [*map(cut, outputs, map(_shown(measured, dropped).__getitem__, made))]
 
 
 def _shown(shapes: Sequence[tuple[int, ...]], dropped: Sequence[Sequence[int]] | None) -> Sequence[Any]:
@@ -183,9 +190,17 @@ def _never(values: Sequence[Any], rows: float) -> None:
 
 
 @lru_cache(64)
-def _maker(ready: str, dtypes: tuple[Any, ...], filled: tuple[int, ...], outputs: int) -> Any:
-    xs, ys = [f"x{i}" for i in range(len(dtypes) + len(filled))], [f"y{i}" for i in range(outputs)]
-    given = [x for index, x in enumerate(xs) if index not in filled]
+def _maker(
+    ready: str,
+    dtypes: tuple[Any, ...],
+    filled: tuple[int, ...],
+    state: tuple[tuple[int, int], ...],
+    made: tuple[int, ...],
+) -> Any:
+    xs = [f"x{i}" for i in range(len(dtypes) + len(filled) + len(state))]
+    ys = [f"y{i}" for i in range(len(made) + len(state))]
+    kept, results = [xs[i] for i, _ in state] + [ys[i] for _, i in state], [ys[i] for i in made]
+    given = [x for index, x in enumerate(xs) if index not in filled and x not in kept]
     if is_torch := ready != _READY_ARRAY:
         torch = sys.modules["torch"]
         names = {"tensors": (torch.Tensor, torch.nn.Parameter), "tracks": torch.is_grad_enabled}
@@ -196,11 +211,11 @@ def _maker(ready: str, dtypes: tuple[Any, ...], filled: tuple[int, ...], outputs
         names = {"ndarray": np.ndarray, "empty": np.empty} | {f"of_{x}": x for x in dtypes}
     source = _SOURCE.format(
         is_torch=is_torch,
-        given=", ".join(given),
+        taken=", ".join(given + kept),
         ready=" and ".join(ready.format(x=x, dtype=dtype, dense=DENSE) for x, dtype in zip(given, dtypes)),
         shapes=", ".join(f"{x}.shape" for x in given),
-        planned=", ".join([*(xs[index] for index in filled), *(f"{y}_layout" for y in ys)]),
-        outputs=", ".join(f"{y} := empty(*{y}_layout)" for y in ys),
+        planned=", ".join([*(xs[index] for index in filled), *(f"{y}_layout" for y in results)]),
+        outputs=", ".join(f"{y} := empty(*{y}_layout)" for y in results),
         addresses=", ".join(addresses),
     )
     exec(compile(source, "<rnnc direct call>", "exec"), names)

@@ -14,7 +14,7 @@ from rnnc._ir.program import Program, returned_part, with_every_axis
 from rnnc._runtime.afresh import afresh
 from rnnc._runtime.arrays import Converter, count_of
 from rnnc._runtime.direct import Direct
-from rnnc._runtime.nesting import Signature, nester
+from rnnc._runtime.nesting import Signature, namer, nester
 from rnnc._runtime.seeds import Seeded, Seeds, build_seeded
 from rnnc._runtime.sequences import Batcher
 from rnnc._runtime.specs import TensorSpec, specs, summary
@@ -62,6 +62,7 @@ class Engine:
         self._nest = nester(returned_part(program.results))
         self._updater = updater_for(self._signature, program.arguments, program.inputs, program.results)
         self._output_names = [port.name for port in program.outputs]
+        self._name = namer(self._output_names)
         self._batchers: dict[Any, Batcher] = {}  # by the options of `map`
 
     @property
@@ -101,7 +102,9 @@ class Engine:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Runs the model on inputs by name. Gives the outputs by name, in their order."""
-        return dict(zip(self._output_names, self._results(self._signature.from_names(inputs))))
+        values = self._signature.from_names(inputs)
+        outputs = self._direct[type(values[0])](values, 0) if values else None
+        return self._name(outputs if type(outputs) is list else self._converted(values, outputs))
 
     def map(
         self,

@@ -48,6 +48,7 @@ class Signature:
         self._pins = dict(pins)
         self._note = note or (f"; leave out the pinned {list(self._pins)}" if self._pins else "")
         self._port_names = [port.name for port in ports]
+        self._pick = _picker(self._port_names)
         self._memory = [port.name for port in ports if port.is_memory]
         self._parameters = dict(zip(map(str, arguments.keys), arguments.children))
         self._unpackers = {name: unpacker(tree, name) for name, tree in self._parameters.items()}
@@ -85,12 +86,11 @@ class Signature:
     def from_names(self, inputs: Mapping[str, Any]) -> Sequence[Any]:
         if type(inputs) is not dict or len(inputs) != len(self._port_names) or self._spelled_out:
             self._check_names(inputs)
-        values = []
-        for name in self._port_names:
-            if name not in inputs:
-                self._check_names(inputs)
-            values.append(inputs[name])
-        return values
+        try:
+            return self._pick(inputs)
+        except KeyError:
+            self._check_names(inputs)
+            raise
 
     def _check_names(self, inputs: Mapping[str, Any]) -> None:
         if not isinstance(inputs, Mapping):
@@ -144,6 +144,26 @@ class Signature:
                     f"argument {name!r} is left out, but the engine was compiled for {value!r}, and the "
                     f"model has no such default; pass that value, or compile with pin={{{name!r}: {value!r}}}"
                 )
+
+
+def _picker(keys: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
+    """As `itemgetter`, but it gives a tuple for any number of keys."""
+    if len(keys) == 1:
+        (key,) = keys
+        return lambda items: (items[key],)
+    return itemgetter(*keys) if keys else lambda items: ()
+
+
+def namer(names: Sequence[str]) -> Callable[[Sequence[Any]], dict[str, Any]]:
+    """It makes a dict of as many values. A few are written out, in a third of the time of `dict(zip())`."""
+    match names:
+        case [a]:
+            return lambda values: {a: values[0]}
+        case [a, b]:
+            return lambda values: {a: values[0], b: values[1]}
+        case [a, b, c]:
+            return lambda values: {a: values[0], b: values[1], c: values[2]}
+    return lambda values: dict(zip(names, values))
 
 
 def required_values(arguments: Branch) -> dict[str, Any]:

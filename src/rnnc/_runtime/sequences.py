@@ -24,7 +24,7 @@ from rnnc._runtime import gains
 from rnnc._runtime.arrays import Converter
 from rnnc._runtime.batches import UNKNOWN_TIMES, Batches, Form, Item, axes_of, refusal_at
 from rnnc._runtime.direct import REMEMBERED_SHAPES, Direct, Key
-from rnnc._runtime.nesting import Signature, nester, required_values
+from rnnc._runtime.nesting import Signature, namer, nester, required_values
 from rnnc._streaming import AxisChoice
 
 _LARGEST_KEPT_MASK = 4096  # elements
@@ -62,7 +62,7 @@ class Batcher:
             )
         self._program, self._executable = program, executable
         self._nest = nester(returned_part(program.results))
-        self._output_names = [port.name for port in program.outputs]
+        self._name = namer([port.name for port in program.outputs])
         self._lengths, self._mask = self._input_named("lengths", lengths), self._input_named("mask", mask)
         program, self._batch, self._times = padded_axes(program, time_axis, batch_axis, self._lengths)
         self._batch_name, self._time_name = str(self._batch), str(next(iter(self._times), None))
@@ -118,7 +118,7 @@ class Batcher:
                         results.append(None)
                         continue
                     outputs = self._alone(item)
-                results.append(dict(zip(self._output_names, outputs)) if is_named else self._nest(outputs))
+                results.append(self._name(outputs) if is_named else self._nest(outputs))
         except InputError as error:
             raise refusal_at(len(results), error) from None
         if self._is_unexplained and rows > 1 and _log.isEnabledFor(logging.INFO):
@@ -128,8 +128,7 @@ class Batcher:
                 outputs = self._alone(item) if arrays is None else self._converted(item, arrays)
             except InputError as error:
                 raise refusal_at(item.position, error) from None
-            named = item.is_named
-            results[item.position] = dict(zip(self._output_names, outputs)) if named else self._nest(outputs)
+            results[item.position] = self._name(outputs) if item.is_named else self._nest(outputs)
         return results
 
     def _prepare(self, listed: list[Any], rows: int) -> None:

@@ -20,7 +20,8 @@ from rnnc._ir.types import TensorType
 from rnnc._ops.sources import release_weights, stores_of
 from rnnc._runtime.arrays import Converter
 from rnnc._runtime.chunks import chunk_interface
-from rnnc._runtime.nesting import Signature, nester
+from rnnc._runtime.direct import Direct
+from rnnc._runtime.nesting import Signature, namer, nester
 from rnnc._runtime.seeds import Seeds, build_seeded
 from rnnc._runtime.updates import updater_for
 from rnnc._streaming import AxisChoice, Streamed, streamed
@@ -33,10 +34,12 @@ _building = Lock()  # lest every thread that opens an engine's first stream comp
 class Buffers:
     """Sets of state arrays of given shapes. A step writes into a spare set and leaves the old one here."""
 
-    __slots__ = ("__weakref__", "kind", "layout", "sizes", "spare")
+    __slots__ = ("__weakref__", "direct", "kind", "layout", "sizes", "spare")
 
-    def __init__(self, types: Sequence[TensorType], sizes: Mapping[str, int], kind: ArrayKind) -> None:
-        self.sizes, self.kind = sizes, kind
+    def __init__(
+        self, types: Sequence[TensorType], sizes: Mapping[str, int], kind: ArrayKind, direct: Direct | None
+    ) -> None:
+        self.sizes, self.kind, self.direct = sizes, kind, direct
         self.layout = [(evaluated(x.shape, sizes), x.dtype.numpy) for x in types]
         self.spare: list[list[DeviceArray]] = []
         with memory.reserved(2 * self._bytes(), self._described()):  # a step reads one set and writes another
@@ -79,7 +82,7 @@ class Stepper:
         self.given = [index for index in range(len(source.outputs)) if index not in self.givers]
         self.inputs = [program.inputs[index] for index in self.taken]
         self.outputs = [program.outputs[index] for index in self.given]
-        self.output_names = [port.name for port in self.outputs]
+        self.name = namer([port.name for port in self.outputs])
         self.blank: list[DeviceArray | None] = [None] * len(program.outputs)
         # Where each input of the step is among the chunk's arrays, then the state's, then the phase.
         places = [*self.taken, *self.takers, len(program.inputs) - 1]
@@ -125,7 +128,9 @@ class Stepper:
 
     def buffers(self, sizes: Mapping[str, int]) -> Buffers:
         key = tuple(sizes.get(name, 0) for name in (str(self.streamed.batch), *self.symbols))
-        return self._buffers.get(key) or self._buffers.setdefault(key, Buffers(self.types, sizes, self.kind))
+        return self._buffers.get(key) or self._buffers.setdefault(
+            key, Buffers(self.types, sizes, self.kind, self._direct())
+        )
 
     def sizes_of(self, arrays: Sequence[DeviceArray]) -> dict[str, int]:
         """The sizes that a chunk's arrays give."""
@@ -162,6 +167,12 @@ class Stepper:
             )
         results = self.executable.run(inputs)
         return [results[index] for index in self.given]
+
+    def _direct(self) -> Direct | None:
+        """For steps that only hand their state on. Each `Buffers` has its own, for its own sizes."""
+        if self.clock is not None or self.may_change_shape or self.copies or self.kind.is_queued:
+            return None
+        return Direct(self.executable, self.converter.direct_types, state=[*zip(self.takers, self.givers)])
 
     def _state_type(self, name: str, taken: TensorType, given: TensorType) -> TensorType:
         def is_known(size: dims.Dim) -> bool:

@@ -6,6 +6,7 @@ from threading import Lock
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from rnnc._errors import InputError, UnsupportedError
 from rnnc._host import fork_safety
@@ -64,7 +65,7 @@ class Stream:
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Runs the next chunk, with inputs and outputs by name."""
         stepper = self._stepper
-        return dict(zip(stepper.output_names, self._results(stepper.signature.from_names(inputs))))
+        return stepper.name(self._results(stepper.signature.from_names(inputs)))
 
     def reset(self, rows: Any = None) -> None:
         """Starts rows again: all of them, or one, a list of them, or those where a boolean array is true."""
@@ -155,14 +156,36 @@ class Stream:
         self._tracked = ()
 
     def _results(self, values: Sequence[Any]) -> list[Any]:
+        if values and type(values[0]) is ndarray and (results := self._direct_step(values)) is not None:
+            return results
         converter = self._stepper.converter
         arrays, as_torch = converter.arrays(values)
-        results = self._step(arrays)
+        results = self._direct_step(arrays)
+        results = self._step(arrays) if results is None else results
         if as_torch and (as_torch is not True or self._tracked):
             # Through the state, later results depend on the last chunk that needed a gradient.
             self._tracked = tuple(x for x in noted(as_torch) if x.requires_grad) or self._tracked
             as_torch = (*noted(as_torch), *self._tracked)
         return converter.results(results, as_torch)
+
+    def _direct_step(self, values: Sequence[Any]) -> list[Any] | None:
+        """None unless the values need no converting, and `_step` has taken their shapes before."""
+        with self._lock():
+            if (buffers := self._buffers) is None or buffers.direct is None:
+                return None
+            try:
+                spent = following = buffers.spare.pop()
+            except IndexError:
+                return None
+            try:
+                results = buffers.direct[ndarray]([*values, *self._state, *following], 0)
+                if type(results) is not list:
+                    return None
+                spent, self._state = self._state, following
+                return results
+            finally:
+                if spent is not self._state:  # which it is if Ctrl-C came in the middle of that swap
+                    buffers.spare.append(spent)
 
     def _step(self, arrays: list[DeviceArray]) -> list[DeviceArray]:
         stepper = self._stepper
@@ -210,6 +233,10 @@ class Stream:
                 stepper.kind.assign([following[index]], [following[written]])
             self._buffers, self._state, self._phase = buffers, following, phase  # at once, in case of Ctrl-C
             buffers.spare.append(state)
+            if buffers.direct is not None and buffers.direct.lacks(
+                key := (False, *[x.shape for x in arrays])
+            ):
+                buffers.direct.plan(key, [x.shape for x in inputs], {})
         return [results[index] for index in stepper.given]
 
     def _wrong_shape(self, shape: tuple[int, ...], index: int, axis: int) -> InputError:

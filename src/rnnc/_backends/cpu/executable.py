@@ -124,7 +124,7 @@ class CpuExecutable(Executable):
         if self._is_empty(shapes):
             return None
         if sizes is None or self.program.extents.overflow(sizes) is not None:
-            return _CpuLaunch(self, shapes, self._prepare(shapes), takes_arrays)
+            return _CpuLaunch(self, shapes, self._calls.get(shapes) or self._prepare(shapes), takes_arrays)
         return _CpuLaunch(self, shapes, self._plan(shapes, sizes), takes_arrays)
 
     def ticks(self) -> list[int]:
@@ -260,7 +260,7 @@ def _runner(code: CpuExecutable, shapes: _Shapes, call: _Call, takes_arrays: boo
     """A closure reads its variables faster than a method does, which shows in the smallest calls."""
     native = code._native if takes_arrays else bridge.LAUNCH_PROTOTYPE(code._library.address(bridge.LAUNCH))
     pack = struct.Struct(f"{len(shapes) + len(call.outputs)}P").pack
-    frame = b"" if takes_arrays else _word(call.frame)
+    frame: Any = call.frame if takes_arrays else _word(call.frame)
     large, measures = code._large_workspaces, bool(code._measured)
     spares, size = code._spare_workspaces, call.workspace
     if code.settings.framework is not None:  # A model in training has many executables, so they keep little.
@@ -279,10 +279,11 @@ def _runner(code: CpuExecutable, shapes: _Shapes, call: _Call, takes_arrays: boo
             del spare
             spare = _workspace(size, shapes)
         try:
-            given = (
-                (*addresses, spare[0], call.frame) if takes_arrays else pack(*addresses) + spare[1] + frame
-            )
-            return code._reported_shapes(spare[0], call) if native(given) or measures else None
+            if takes_arrays:
+                failed = native(addresses + (spare[0], frame))  # noqa: RUF005  (unpacking is slower)
+            else:
+                failed = native(pack(*addresses) + spare[1] + frame)
+            return code._reported_shapes(spare[0], call) if failed or measures else None
         finally:
             spares.append(spare)
 
