@@ -73,18 +73,40 @@ def test_ordinary_inputs_need_no_plain_loop(monkeypatch, function, types, thread
         assert_matches(executable, inputs_for(executable.program, sizes))
 
 
-def test_a_slow_average_is_as_accurate_as_the_plain_loop(monkeypatch):
-    def average(x):
-        return t.scan(lambda h, x: ([y := h[0] + 1e-4 * (x[0] - h[0])], [y]), [t.as_tensor(0.5)], [x])[1]
-
-    without_the_plain_loop(monkeypatch)
-    x = np.random.default_rng(0).normal(1, 1, 50_000).astype("f4")
-    exact, plain = ([kind(0.5)] for kind in (float, np.float32))
+def in_float32(step, start, x):
+    """As a framework's loop gives it."""
+    state, firsts = [np.float32(value) for value in start], []
     for item in x:
-        exact.append(exact[-1] + float(np.float32(1e-4)) * (float(item) - exact[-1]))
-        plain.append(plain[-1] + np.float32(1e-4) * (item - plain[-1]))
-    (got,) = executable_of(program_of(average, tensor_type("T")), 1).run([x])
-    assert abs(got - exact[1:]).max() <= abs(np.subtract(plain, exact)).max()
+        firsts.append((state := step(state, item))[0])
+    return np.array(firsts, "f4")
+
+
+def engine_of(step, start):
+    def model(x):
+        return t.scan(lambda h, x: (y := step(h, x[0]), y[:1]), [*map(t.as_tensor, start)], [x])[1]
+
+    return executable_of(program_of(model, tensor_type("T")), 2)
+
+
+LONG_MEMORIES = {
+    "phase": (lambda h, x: [h[0] + x], [0.5]),
+    "slow average": (lambda h, x: [h[0] + np.float32(1e-4) * (x - h[0])], [0.03]),
+    "oscillator": (lambda h, x: [np.float32(1.97) * h[0] - h[1] + x, h[0]], [1.0, 0.0]),
+}
+
+
+@pytest.mark.parametrize("name", LONG_MEMORIES)
+def test_a_state_that_remembers_its_rounding_rounds_as_in_the_framework(name):
+    x = np.full(30_000, 440 / 16_000, "f4")
+    (got,) = engine_of(*LONG_MEMORIES[name]).run([x])
+    np.testing.assert_array_equal(got, in_float32(*LONG_MEMORIES[name], x))
+
+
+def test_the_slowest_average_in_blocks_stays_near_the_plain_loop(monkeypatch):
+    without_the_plain_loop(monkeypatch)
+    average = lambda h, x: [h[0] + np.float32(0.0013) * (x - h[0])], [0.5]
+    x = np.repeat(np.array([1.01, 0.3, 2.02], "f4"), 10_000)
+    np.testing.assert_allclose(engine_of(*average).run([x])[0], in_float32(*average, x), rtol=1e-4)
 
 
 @cache
@@ -93,7 +115,9 @@ def both_ways():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lowering, "split_linear_scans", lambda graph, *_: graph)
         plain = executable_of(program, 1)
-    return executable_of(program, 2), plain
+    with pytest.MonkeyPatch.context() as patch:  # The hard inputs' long memories must not be what saves them.
+        patch.setattr(linear_scans, "_MOST_ERROR", 1e3)
+        return executable_of(program, 2), plain
 
 
 # From some step on: the factors, and the terms that are added. The state is 1 before them.
@@ -146,9 +170,10 @@ def test_only_narrow_linear_recurrences_are_split():
 
     narrow, wide = tensor_type("T", 2), tensor_type("T", 24)
     assert is_split(scan(lambda h, x: h * t.sigmoid(x) - x), narrow)
-    assert not is_split(scan(lambda h, x: h + x), replace(narrow, shape=(2000, 2)))
-    assert [is_split(scan(lambda h, x: h + x), wide, threads=n) for n in (1, 16)] == [False, True]
+    assert not is_split(scan(lambda h, x: h / 2 + x), replace(narrow, shape=(2000, 2)))
+    assert [is_split(scan(lambda h, x: h * 0.9 + x), wide, threads=n) for n in (1, 16)] == [False, True]
     for step in (
+        lambda h, x: t.where(x > 0, h + x, 0.0),
         lambda h, x: t.tanh(h) + x,
         lambda h, x: h * h + x,
         lambda h, x: x / (h + 2),

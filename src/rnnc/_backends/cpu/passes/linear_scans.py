@@ -10,6 +10,9 @@ The blocks of a tile lie side by side in the lanes of the vectors, and threads s
 stands only if every block ends where the next one starts, to within rounding, and if later blocks do not
 magnify that rounding. Otherwise the plain loop runs. That covers NaNs and infinities, and whatever overflows,
 underflows or cancels in only one of the two ways.
+
+The framework's loop gathers rounding for as long as the state remembers it, and the blocks gather other
+rounding. In float32 the two soon part, so there the state must also forget within some hundreds of steps.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -35,6 +38,7 @@ from rnnc._trace.tensor import apply, emit, emit_all
 _STEPS, _BLOCKS = 32, 32  # in a block, and in a tile
 _TILE = _STEPS * _BLOCKS
 _MOST_CARRIES = 4
+_MOST_ERROR = 1e-4  # from the plain loop, relative to the state, if every step rounds the worst way
 _SOURCES = (ops.Constant, ops.Size, ops.Iota)
 _LIFTED = (
     *_SOURCES,
@@ -83,7 +87,9 @@ def _linear(node: Node) -> "_LinearScan | None":
             varies |= not stepwise.isdisjoint(factors)
         else:
             return None
-    return _LinearScan(op, path, varies)
+    # A total forgets nothing until it is reset, and often meets a floor or a threshold at an exact tie.
+    is_total = not any(inner.op in (ops.Elementwise("mul"), ops.Elementwise("div")) for inner in path)
+    return None if is_total and carries[0].type.dtype != DOUBLE else _LinearScan(op, path, varies)
 
 
 def _factors(node: Node, is_carried: list[bool]) -> Sequence[Value] | None:
@@ -160,8 +166,9 @@ class _LinearScan:
                 *(t.concatenate(pair[::-1] if op.reverse else pair, 0) for pair in pairs),
             ]
 
-        # A plain sum may gather one rounding at each step, so that much drift is allowed.
-        is_sound = (t.max(faults) < 0.5) & (t.max(drift) <= t.cast(t.as_tensor(op.length), DOUBLE))
+        # A plain sum may gather one rounding at each step, so up to that much drift is allowed.
+        most = dims.minimum(op.length, int(_MOST_ERROR / (_STEPS * np.finfo(self.type.dtype.numpy).eps)))
+        is_sound = (t.max(faults) < 0.5) & (t.max(drift) <= t.cast(t.as_tensor(most), DOUBLE))
         return t.cond(is_sound, finished, lambda: emit_all(op, *operands))
 
     def _responses(
@@ -196,7 +203,9 @@ class _LinearScan:
         starts = state[:count]
         ends = moved(starts, (t.cast(offset, DOUBLE) for offset in responses[:count]))
         # Equal errors would miss a recurrence that magnifies only the differences between its carries.
-        drifts = moved(state[count:-1], (t.full((), np.cos(row), DOUBLE) for row in range(count)))
+        # Each goes the way of the drift so far, or else those of an oscillator would cancel.
+        drifts = moved(state[count:-1], [t.zeros((), DOUBLE)] * count)
+        drifts = [t.where(x * e < 0, x - e, x + e) for x, e in zip(drifts, np.cos(range(count)).tolist())]
         peak = reduce(t.maximum, map(abs, drifts), state[-1])
         return [*ends, *drifts, peak], [t.cast(x, self.type.dtype) for x in starts + ends]
 
