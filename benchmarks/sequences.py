@@ -1,7 +1,12 @@
 """`Engine.map` against a loop that calls the engine on one sequence at a time."""
 
+import statistics
+import tempfile
+import time
+import timeit
+from collections.abc import Callable
 from functools import partial
-from itertools import product
+from pathlib import Path
 
 import numpy as np
 from onnx_lstm import lstm
@@ -15,30 +20,44 @@ def one_by_one(engine: rnnc.Engine, calls: list[tuple]) -> list:
     return [engine(*arguments) for arguments in calls]
 
 
-def speed_up(engine: rnnc.Engine, items: list[np.ndarray], seconds: float) -> list[str]:
+def rivals(looped: rnnc.Engine, mapped: rnnc.Engine, items: list[np.ndarray]) -> dict[str, Callable]:
     """The loop's arguments are made beforehand, and its results keep their batch axis."""
-    calls = {
-        "loop": partial(one_by_one, engine, [(x[:, None], np.array([len(x)])) for x in items]),
-        "map": partial(engine.map, items, lengths="lengths"),
+    return {
+        "loop": partial(one_by_one, looped, [(x[:, None], np.array([len(x)])) for x in items]),
+        "map": partial(mapped.map, items, lengths="lengths"),
     }
+
+
+def speed_ups(load: Callable[[], rnnc.Engine], items: list[np.ndarray], seconds: float) -> list[str]:
+    """First on engines that have never been called, and then on the same ones."""
+    firsts, end = [], time.perf_counter() + 2 * seconds
+    while not firsts or time.perf_counter() < end:
+        calls = rivals(load(), load(), items)
+        order = sorted(calls, reverse=len(firsts) % 2 == 1)
+        times = {name: timeit.timeit(calls[name], number=1) for name in order}
+        firsts.append(times["loop"] / times["map"])
     loop, mapped = take_turns(calls, seconds).values()
-    return [duration(loop), ratio(loop / mapped)]
+    return [duration(loop), ratio(loop / mapped), ratio(statistics.median(firsts))]
 
 
 def batching(scale: float) -> str:
     rows, random = [], np.random.default_rng(0)
     for inputs, hidden, many in [(16, 32, 1000), (128, 256, 200)]:
-        model = lstm(inputs, hidden, direction="bidirectional")
-        engines = [rnnc.compile(model, threads=threads) for threads in (1, 2)]
-        for count, (shortest, longest) in product([4, max(int(many * scale), 2)], [(5, 100), (50, 50)]):
-            lengths = random.integers(shortest, longest + 1, count)
-            items = [random.standard_normal((length, inputs), np.float32) for length in lengths]
-            seconds = scale * (2 if hidden * count > 50_000 else 0.5)  # A few turns each, at any size.
-            figures = [figure for engine in engines for figure in speed_up(engine, items, seconds)]
-            steps = f"{shortest} to {longest}" if shortest < longest else longest
-            rows.append([f"{inputs}-{hidden}", count, steps, *figures])
-    sides = ["A loop, on one thread", "`map`'s speed-up", "A loop, on two", "`map`'s speed-up"]
-    return table(["BiLSTM", "Sequences", "Steps", *sides], rows)
+        many = max(int(many * scale), 2)
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "model.rnnc")
+            rnnc.compile(lstm(inputs, hidden, direction="bidirectional"), threads=1).save(path)
+            for count, shortest, longest in [(1, 50, 50), (4, 5, 100), (many, 5, 100), (many, 50, 50)]:
+                lengths = random.integers(shortest, longest + 1, count)
+                items = [random.standard_normal((length, inputs), np.float32) for length in lengths]
+                seconds = scale * (2 if hidden * count > 50_000 else 0.4)  # A few turns each, at any size.
+                figures = [speed_ups(partial(rnnc.load, path, threads), items, seconds) for threads in (1, 2)]
+                steps = f"{shortest} to {longest}" if shortest < longest else longest
+                rows.append([f"{inputs}-{hidden}", count, steps, *figures[0], *figures[1]])
+    gains = ["`map`'s speed-up", "In a first call"]
+    return table(
+        ["BiLSTM", "Sequences", "Steps", "A loop, on one thread", *gains, "A loop, on two", *gains], rows
+    )
 
 
 TABLES = {"map": batching}
