@@ -50,10 +50,13 @@ def test_sums_of_whole_numbers_stay_exact(taps, sizes, unit):
 
 
 @pytest.mark.parametrize(("channels", "taps", "sizes"), [(9, 17, (300,)), (32, 3, (9, 11))])
-def test_a_channel_with_no_weights_may_hold_the_largest_floats(channels, taps, sizes):
+def test_the_ends_of_the_range_of_floats(channels, taps, sizes):
     torch.manual_seed(0)
-    model = (nn.Conv1d, nn.Conv2d)[len(sizes) - 1](channels, 32, taps).requires_grad_(False)
+    model = (nn.Conv1d, nn.Conv2d)[len(sizes) - 1](channels, 32, taps, bias=False).requires_grad_(False)
     x = torch.randn(1, channels, *sizes)
     model.weight[:, 4] = 0
-    x[:, 4] = x[:, 4].sign() * torch.finfo().max
-    torch.testing.assert_close(rnnc.compile(model, x, check=False)(x), model(x), rtol=0, atol=1e-5)
+    engine = rnnc.compile(model, x, check=False)
+    for scale in (1e-27, 1e-33, 1e-34):  # Below these, a direct convolution loses products too.
+        torch.testing.assert_close(engine(x * scale) / scale, model(x), rtol=0, atol=5e-38 / scale + 1e-5)
+    x[:, 4] = x[:, 4].sign() * torch.finfo().max  # It has no weights.
+    torch.testing.assert_close(engine(x), model(x), rtol=0, atol=1e-5)

@@ -5,7 +5,7 @@ groups of 4, and the outputs in tiles of 4, so one transform of the input serves
 tiles are taken one at a time, which keeps the transforms in cache.
 
 As in `winograd`, a tile mixes inputs that some of its outputs must not see. So a piece is convolved directly
-if, in one of its tiles, a part of the signal dwarfs another or is not finite.
+if, in one of its tiles, a part of the signal dwarfs another, nearly underflows or is not finite.
 """
 
 import math
@@ -15,7 +15,7 @@ import numpy as np
 
 from rnnc import _ops as ops
 from rnnc import _trace as t
-from rnnc._backends.cpu.passes.winograd import LARGEST, LEAST_CHANNELS, MOST_CONTRAST, may_transform
+from rnnc._backends.cpu.passes.winograd import LEAST_CHANNELS, is_balanced, may_transform
 from rnnc._ir import dims
 from rnnc._ir.graph import Graph, Node
 from rnnc._ir.types import Array
@@ -146,7 +146,7 @@ def _even_pieces(f: _Filter, x: Tensor, samples: dims.Dim) -> Tensor:
     runs = t.pad(runs, [(before, sizes.shape[1] - f.run + 1 - before - runs.shape[1])], np.inf)
     largest = t.max(t.windows(sizes, 1, _OUT + f.reach, _OUT), -1)
     least = t.min(t.windows(runs, 1, _OUT + f.reach - f.run + 1, _OUT), -1)
-    is_uneven = t.where(largest <= t.minimum(least * MOST_CONTRAST, LARGEST), 0.0, 1.0)
+    is_uneven = t.where(is_balanced(largest, least), 0.0, 1.0)
     return t.max(t.windows(is_uneven, 1, _PIECE // _OUT, _PIECE // _OUT), -1) < 1
 
 

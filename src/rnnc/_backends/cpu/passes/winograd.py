@@ -4,7 +4,7 @@ Tiles of 6x6 inputs are transformed, multiplied by the transformed weights in 36
 transformed back into 4x4 outputs. Each transform evaluates polynomials at the same few points.
 
 Every input of a tile enters every output, and cancels out only up to rounding. So a tile in which one pixel
-dwarfs another, or is not finite, is found as the model runs, and is worked out directly instead.
+dwarfs another, nearly underflows or is not finite is found as the model runs, and is worked out directly.
 """
 
 import numpy as np
@@ -23,9 +23,10 @@ _OUT, _TAPS = 4, 3
 _IN = _OUT + _TAPS - 1
 # The points are 0, +-_NEAR, +-_FAR and infinity. Reciprocals near 1 keep the rounding error least.
 _NEAR, _FAR = 2 / 3, 3 / 2
-MOST_CONTRAST = 16  # between the pixels of a tile; the rounding of the largest is then 3e-5 of the least
-LARGEST = 1e25  # the transforms cannot overflow
-_LEAST_WEIGHT = 1e-12  # so that a channel which could overflow passes `LARGEST`, even if its weights are zero
+_MOST_CONTRAST = 16  # between the pixels of a tile; the rounding of the largest is then 3e-5 of the least
+_LARGEST = 1e25  # the transforms cannot overflow
+_LEAST = 1e-28  # nor lose more to underflow than to rounding
+_LEAST_WEIGHT = 1e-12  # so that a channel which could overflow passes `_LARGEST`, even with weights of zero
 _WHOLE_BITS = 16
 
 
@@ -52,7 +53,12 @@ def _suits(node: Node) -> bool:
 def may_transform(weights: Array) -> bool:
     """Not if they are small whole numbers, up to a power of two. A model may rely on exact sums of those."""
     peak = np.abs(weights).max()
-    return bool(peak <= LARGEST and (np.ldexp(weights, _WHOLE_BITS - np.frexp(peak)[1]) % 1).any())
+    return bool(peak <= _LARGEST and (np.ldexp(weights, _WHOLE_BITS - np.frexp(peak)[1]) % 1).any())
+
+
+def is_balanced(largest: Tensor, least: Tensor) -> Tensor:
+    """Whether a tile whose parts have sizes in this range may be transformed. One of all zeros may."""
+    return largest <= t.where(least < _LEAST, 0.0, t.minimum(least * _MOST_CONTRAST, _LARGEST))
 
 
 def _image(patches: Tensor) -> Tensor | None:
@@ -118,7 +124,7 @@ def _even_tiles(x: Tensor, margins: list[tuple[Dim, Dim]], weights: Array) -> Te
         sizes = t.narrow(sizes, axis, before, sizes.shape[axis] - before - after)
     largest = t.max(_tiled(t.pad(sizes, margins)), (-2, -1))
     least = t.min(_tiled(t.pad(sizes, margins, np.inf)), (-2, -1))
-    return largest <= t.minimum(least * MOST_CONTRAST, LARGEST)
+    return is_balanced(largest, least)
 
 
 def _uneven_tiles(x: Tensor, is_even: Tensor, weights: Tensor) -> Tensor:
