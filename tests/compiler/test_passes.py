@@ -61,6 +61,14 @@ def test_random_graphs_keep_their_answers(seed):
     optimised(random_function(seed), tensor_type("T", "B", 6), tensor_type("B", 6))
 
 
+@pytest.mark.parametrize(("shape", "additions"), [((5,), 1), ((), 2), ((1,), 2), ((5, 1), 2)])
+def test_merged_products_add_their_biases_at_once(shape, additions):
+    def model(x):
+        return t.tanh(x @ weights(20, 7) + weights(7)), t.tanh(weights(*shape) + x @ weights(20, 5))
+
+    assert functions(optimised(model, tensor_type("B", 5, 20))).count("add") == additions
+
+
 def test_a_cell_of_one_product_per_gate_becomes_two_products():
     def model(x):
         def step(state, items):

@@ -5,9 +5,12 @@ import numpy as np
 from rnnc import _ops as ops
 from rnnc import _trace as t
 from rnnc._ir.graph import Graph, Node, Value
-from rnnc._passes.rewriting import Rewriter, is_worth_copying, made_by, rewrite
+from rnnc._ir.types import Array
+from rnnc._passes.rewriting import Rewriter, is_worth_copying, made_by, rewrite, spread_constant
 from rnnc._trace import Tensor
 from rnnc._trace.builder import is_known, known_array
+
+_ADD = ops.Elementwise("add")
 
 
 def merge_sibling_products(graph: Graph) -> Graph:
@@ -32,10 +35,25 @@ def merge_sibling_products(graph: Graph) -> Graph:
         (wide,) = rewriter.emit(
             node.op, [operands[0], t.typed_constant(np.concatenate(list(siblings.values()), -1))]
         )
-        merged.update(zip(siblings, t.split(wide, [matrix.shape[-1] for matrix in siblings.values()])))
+        widths = [matrix.shape[-1] for matrix in siblings.values()]
+        merged.update(zip(siblings, t.split(wide, widths)))
+        adders, biases = zip(*(_bias_after(rewriter.graph, x) for x in siblings))
+        if None not in adders:  # they are then added as each tile of the product ends
+            merged.update(zip(adders, t.split(wide + np.concatenate(biases), widths)))
         return merged.pop(node)
 
     return rewrite(graph, merge)
+
+
+def _bias_after(graph: Graph, product: Node) -> tuple[Node, Array] | tuple[None, None]:
+    """The product's only user, if that adds a constant to each column, and those constants."""
+    (y,) = product.outputs
+    if graph.use_count(y) == 1 and y not in graph.outputs:
+        (user,) = graph.users[y]
+        bias = spread_constant(Tensor(user.inputs[user.inputs[0] is y])) if user.op == _ADD else None
+        if bias is not None and (bias.size,) == bias.shape[-1:] == y.type.shape[-1:]:
+            return user, bias.ravel()
+    return None, None
 
 
 def split_joined_products(graph: Graph) -> Graph:
