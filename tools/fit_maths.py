@@ -103,6 +103,7 @@ def main():
     show("HALF_TANH", "tanh(r/2) = r P(r^2) / Q(r^2)", fit_odd(lambda r: np.tanh(r / 2), HALF_LN2, 1, 1, 0.5))
     show("EXPM1", "expm1(r) = r + r^2 P(r)", fit_remainder(np.expm1, -HALF_LN2, HALF_LN2, np.square, 4))
     show("LOG1P", "log1p(f) = f + f^2 P(f)", fit_remainder(np.log1p, 0.5**0.5 - 1, 2**0.5 - 1, np.square, 8))
+    show("FRACTION_LOG1P", "log1p(f) = f + f^2 P(f) from 0 to 1", fit_remainder(np.log1p, 0, 1, np.square, 8))
     show("ATAN", "atan(x) = x P(x^2)", fit_odd(np.arctan, 1, 8, constant=1.0))
     sine = fit_odd(lambda t: np.sin(2 * np.pi * t), 0.25, 5, constant=2 * np.pi)
     show("SINE", "sin(2 pi t) = t P(t^2)", sine, np.float64)

@@ -76,6 +76,7 @@ Formula: TypeAlias = Literal | Read | Gather | Apply | Total | Storing
 
 _COSTS = {"div": 4, "sqrt": 6, "exp": 12, "expm1": 16, "tanh": 14, "sigmoid": 14}
 _COSTS |= dict.fromkeys(["log", "log1p", "erf", "sin", "cos", "atan"], 24)
+_COSTS |= {"exp_of_negative": 10, "log1p_of_fraction": 10}
 _COSTS |= {"round_half": 8, "round_bfloat": 6, "erfc": 120, "pow": 120, "fmod": 120}
 
 

@@ -17,6 +17,7 @@ from rnnc._backends.cpu.passes.linear_scans import split_linear_scans
 from rnnc._backends.cpu.scheduling import contractions, lookups, state_tiles
 from rnnc._backends.cpu.scheduling.context import CpuContext
 from rnnc._backends.cpu.scheduling.pipelines import form_pipelines
+from rnnc._backends.cpu.scheduling.signs import use_known_signs
 from rnnc._backends.cpu.watching import Watcher
 from rnnc._backends.cpu.weights import Weights
 from rnnc._ir import dims
@@ -85,6 +86,8 @@ def lower(
         outputs[index] = View.fresh(outputs[index].memory.dtype, ())
     tensors = {view.memory: f"tensor{index}" for index, view in enumerate(inputs + outputs)}
     drop_unread_stores(schedule, {*tensors, *context.shared})
+    if not keeps_denormals:
+        use_known_signs(schedule, context.shared)
     plan = plan_memory(schedule, set(tensors), context.shared, threads, names)
     report = Report(schedule, guards, timed_depth)
     addresses = Addresses(tensors, context.shared, plan, report.bytes, Weights(in_process))

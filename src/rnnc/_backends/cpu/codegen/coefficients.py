@@ -69,6 +69,19 @@ LOG1P = (
     -0.07621794,
 )
 
+# log1p(f) = f + f^2 P(f) from 0 to 1; relative error 5.1e-09 before rounding
+FRACTION_LOG1P = (
+    -0.4999993,
+    0.33330512,
+    -0.24958588,
+    0.19695401,
+    -0.15355396,
+    0.10680556,
+    -0.05766445,
+    0.020204589,
+    -0.0033184732,
+)
+
 # atan(x) = x P(x^2); relative error 1.7e-08 before rounding
 ATAN = (
     1.0,

@@ -65,13 +65,16 @@ def _sigmoid(x: Vector) -> Vector:
     return rising / scale.times_plus(falling, rising)
 
 
-def _split_exponential(x: Vector) -> tuple[Vector, Vector]:
-    """With exp(x) = 2^n (1 + q) for a small q: an integer whose low 22 bits hold n + 2 bias, and q."""
-    rounded = x.times_plus(1 / _LN2, _ROUNDER + 2 * _BIAS)
-    n = rounded - (_ROUNDER + 2 * _BIAS)
+def _split_exponential(x: Vector, bias: int = 2 * _BIAS) -> tuple[Vector, Vector]:
+    """With exp(x) = 2^n (1 + q) for a small q: an integer whose low 22 bits hold n + bias, and q."""
+    rounded = x.times_plus(1 / _LN2, _ROUNDER + bias)
+    n = rounded - (_ROUNDER + bias)
     r = n.times_plus(-_LN2_LOW, n.times_plus(-_LN2_HIGH, x))
+    p, z = coefficients.EXPM1, r * r
+    upper = z.times_plus(p[4], r.polynomial(p[2:4]))  # Estrin's scheme takes no more operations here
+    q = z.times_plus(z.times_plus(upper, r.polynomial(p[:2])), r)
     # From the bits, because converting NaN to an integer would make the whole result undefined.
-    return rounded.cast("bitcast", "i32"), (r * r).times_plus(r.polynomial(coefficients.EXPM1), r)
+    return rounded.cast("bitcast", "i32"), q
 
 
 def _power_of_two(exponent: Vector) -> Vector:
@@ -84,6 +87,13 @@ def _exp(x: Vector) -> Vector:
     half = bits >> 1 << _MANTISSA_BITS  # the shift drops all but the biased exponent
     scale, rest = (part.cast("bitcast", "float") for part in (half, (bits << _MANTISSA_BITS) - half))
     return q.times_plus(scale, scale) * rest
+
+
+def _exp_of_negative(x: Vector) -> Vector:
+    """It cannot overflow, so 2^n is applied at once. At the limit, the bits of 2^n spell zero."""
+    bits, q = _split_exponential(x.at_least(-_BIAS * _LN2), _BIAS)
+    scale = (bits << _MANTISSA_BITS).cast("bitcast", "float")
+    return q.times_plus(scale, scale)
 
 
 def _expm1(x: Vector) -> Vector:
@@ -115,6 +125,11 @@ def _log1p(x: Vector) -> Vector:
     total = x + 1
     lost = x - (total - 1)
     return doubles.with_ends_of_log(_log_of_normal(total, lost / total).intrinsic("copysign", x), total)
+
+
+def _log1p_of_fraction(x: Vector) -> Vector:
+    """For x from 0 to 1."""
+    return (x * x).times_plus(x.polynomial(coefficients.FRACTION_LOG1P), x)
 
 
 def _atan(x: Vector) -> Vector:
@@ -179,9 +194,11 @@ RECIPES: dict[str, Recipe] = {
     "pow": lambda x, y: doubles.rough_power(_wide(x), _wide(y)).cast("fptrunc", "float"),
     "fmod": lambda x, y: doubles.fmod(_wide(x), _wide(y), digits=24).cast("fptrunc", "float"),
     "exp": _exp,
+    "exp_of_negative": _exp_of_negative,
     "expm1": _expm1,
     "log": _log,
     "log1p": _log1p,
+    "log1p_of_fraction": _log1p_of_fraction,
     "tanh": _tanh,
     "sigmoid": _sigmoid,
     "erf": _erf,
