@@ -81,6 +81,14 @@ STEPS = {
         [],
     ),
     "the matrix is transposed": lambda a, b, x: ([t.moveaxis(a, -1, -2) * 0.5 + x, b], [t.sum(a, -1)]),
+    "the decayed state is looked up": lambda a, b, x: (
+        [a * t.tanh(x) + t.mean(a * t.tanh(x) * b, -2, keepdims=True), b],
+        [t.sum(a * t.tanh(x), -2)],
+    ),
+    "the old state outlives its decay": lambda a, b, x: (
+        [a * t.tanh(x) + t.mean(a * t.tanh(x), -2, keepdims=True) * a / 9, b],
+        [],
+    ),
     "heads meet": lambda a, b, x: ([a * 0.5 + t.mean(b * x, 1, keepdims=True), a], [t.sum(a, (1, 2))]),
     "rows meet": lambda a, b, x: ([a * 0.5 + t.mean(b * x, 0, keepdims=True), a], [t.sum(a, 2)]),
 }

@@ -166,7 +166,7 @@ def _storing(kernel: Kernel, formula: Formula, kept: set[Buffer]) -> Storing | N
 def drop_unread_stores(block: list[Step], kept: set[Buffer]) -> None:
     """Leaves in registers every result that only its own kernel reads."""
     kernels = [step for step in steps.walk(block) if isinstance(step, Kernel)]
-    fetched = [view for k in kernels if isinstance(k.total, Product) for view in k.total.fetched]
+    fetched = [view for kernel in kernels for view in kernel.fetched]
     read = kept.union(steps.buffers(fetched), *map(steps.reads, block))
     for kernel in kernels:
         kernel.unstored = {view for view, _ in kernel.stores if view.buffer not in read}

@@ -30,10 +30,12 @@ def update_in_place(
     pairs: Iterable[tuple[View, View]],
     shared: dict[Buffer, View],
     scratch: Collection[Buffer] = (),
+    only_copies: bool = True,
 ) -> list[Step]:
     """Lets each new value share its old one's memory. If that is unsafe, gives a copy to follow `body`.
 
-    The buffers in `scratch`, which nothing outside `body` uses, may share it too.
+    The buffers in `scratch`, which nothing outside `body` uses, may share it too. Unless `only_copies`,
+    so may one that is made from it element by element, as when a state decays before it is added to.
     """
     copies: list[Step] = []
     accesses = cache(lambda step: (steps.reads(step), steps.writes(step)))
@@ -44,7 +46,7 @@ def update_in_place(
         if old.strides != new.strides or not sharing.is_safe(body):
             copies.append(Kernel(old.shape, [(old, Read(new))], ""))
             continue
-        sharing = sharing.widened(body, set(scratch) - set(shared))
+        sharing = sharing.widened(body, set(scratch) - set(shared), only_copies)
         sharing.drop_copies(body)
         names = sharing.names - {old.memory}
         for alias, view in shared.items():  # inner loops gave names to buffers that are now names themselves
@@ -73,16 +75,18 @@ class _Sharing:
         held = self._held_after(body, {self.old.memory}, {self.old.memory})
         return held is not None and self.new in held
 
-    def widened(self, body: list[Step], spare: set[Buffer]) -> "_Sharing":
-        """With each `spare` buffer that is a copy of a name, or is copied to one, if that is safe."""
-        spare = {x for x in spare if dims.product(x.shape) == dims.product(self.old.shape)}
+    def widened(self, body: list[Step], spare: set[Buffer], only_copies: bool) -> "_Sharing":
+        """With each `spare` buffer that is made from a name, or is copied to one, if that is safe."""
+        size, dtype = dims.product(self.old.shape), self.old.memory.dtype
+        spare = {x for x in spare if (dims.product(x.shape), x.dtype) == (size, dtype)}
         for kernel in steps.own_kernels(body) if spare else ():
             for target, formula in kernel.stores:
-                ends = steps.buffers([target, formula.view]) if isinstance(formula, Read) else set()
-                if ends & self.names and ends & spare and target.memory.dtype == formula.dtype:
-                    wider, spare = replace(self, names=self.names | ends), spare - ends
-                    if target in wider._copies(kernel) and wider.is_safe(body):
-                        return wider.widened(body, spare)
+                is_copy, ends = isinstance(formula, Read), steps.buffers([target, *views_of(formula)])
+                if ends & self.names and (added := spare & (ends if is_copy else {target.memory})):
+                    wider, spare = replace(self, names=self.names | added), spare - added
+                    is_read = not only_copies and any(added & self.accesses(step)[0] for step in body)
+                    if (target in wider._copies(kernel) if is_copy else is_read) and wider.is_safe(body):
+                        return wider.widened(body, spare, only_copies)
         return self
 
     def drop_copies(self, block: list[Step]) -> None:

@@ -60,6 +60,7 @@ class Scheduler(Generic[C]):
         self.source = ""
         self.is_body = is_body  # of a scan or a branch, so that its operands may be carries
         self.lazy: set[Value] = set()  # only parts of these are read, so they are never stored whole
+        self.repeats_cheap_formulas = True  # where a store would need a kernel of its own
 
     def run(self, inputs: Sequence[View | Formula], targets: Sequence[View] | None = None) -> list[View]:
         """Stores the outputs in `targets`, or wherever suits them. Gives their views."""
@@ -84,7 +85,8 @@ class Scheduler(Generic[C]):
                 )
                 formula = self.formulas[value]
                 too_long = sum(1 for _ in formulas.parts(formula)) > _LARGEST_FORMULA
-                is_reused = uses > 1 and value not in self.lazy and not _is_cheaper_repeated(formula)
+                is_repeated = self.repeats_cheap_formulas and _is_cheaper_repeated(formula)
+                is_reused = uses > 1 and value not in self.lazy and not is_repeated
                 if too_long or (is_reused and not self._stays_in_pieces(value)):
                     self.settled(value)
                 elif targets and not self.is_body and _is_excerpt(formula, value) and value in graph.outputs:

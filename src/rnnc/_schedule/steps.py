@@ -46,7 +46,6 @@ class Product:
     thin_in_place: bool = False  # whether up to 3 rows read `unpacked` even if `right` is filled
     is_lean: bool = False  # whether it has few kinds of tile, and short loops, so as to compile quickly
     has_epilogue: bool = True  # whether elementwise work may join its kernel
-    fetched: tuple[View, ...] = ()  # what the next kernels touch, to be brought into the cache meanwhile
 
     @property
     def depth_shape(self) -> Shape:
@@ -66,6 +65,7 @@ class Kernel:
     source: str
     total: Reduction | Product | None = None
     unstored: set[View] = field(default_factory=set)  # results that no other step reads
+    fetched: tuple[View, ...] = ()  # what later kernels touch, to be brought into the cache meanwhile
 
     def loads(self) -> list[View]:
         """The views of the kernel's own shape that come from memory."""

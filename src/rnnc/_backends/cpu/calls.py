@@ -131,6 +131,8 @@ class CallWriter:
             kind = "scatter"
             generate_update(inner, step, self.machine)
         else:
+            for view in step.fetched:
+                inner.prefetch(view)
             kind = "product" if isinstance(step.total, Product) else "reduce" if step.total else "map"
             (generate_product if kind == "product" else generate_nest)(inner, step, self.machine, shares)
         sizes = free_symbols(inner.body)

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from rnnc._backends.cpu.loops import ir
 from rnnc._backends.cpu.loops.ir import Address, Code, Vector
+from rnnc._backends.cpu.machine import CACHE_LINE
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 from rnnc._ir.types import INT
@@ -42,6 +43,13 @@ class KernelCode(Code):
                 return Address(f"p{index}", view.offset - offset, buffer.dtype)
         self.operands.append((view.memory, view.offset))
         return Address(f"p{len(self.operands) - 1}", 0, view.memory.dtype)
+
+    def prefetch(self, view: View) -> None:
+        """Its last axis must be contiguous."""
+        *outer, size = view.shape
+        for index in self.nest([(0, count) for count in outer]):
+            for column in self.loop(0, size, CACHE_LINE // view.memory.dtype.numpy.itemsize):
+                self.add(ir.Prefetch(self.address(view) + (view.at([*index, column]) - view.offset)))
 
 
 class Elements:

@@ -1,9 +1,7 @@
 """Maps and reductions: a nest of loops, with vectors along whichever axis makes the accesses cheapest."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
-from functools import reduce
 from itertools import product
 
 from rnnc._backends.cpu.kernels.elements import (
@@ -14,25 +12,25 @@ from rnnc._backends.cpu.kernels.elements import (
     regrouped,
     with_views,
 )
+from rnnc._backends.cpu.kernels.folds import UNROLLED_DEPTH, folded_in, generate_fold, needs_doubles
 from rnnc._backends.cpu.kernels.lookups import RowLookups
-from rnnc._backends.cpu.kernels.shuffles import lane_sums, registers_of, resized, transposed
+from rnnc._backends.cpu.kernels.runs import shared_ranges, vector_runs
+from rnnc._backends.cpu.kernels.shuffles import transposed
 from rnnc._backends.cpu.kernels.tiles import BUSY_ACCUMULATORS
 from rnnc._backends.cpu.loops import ir
-from rnnc._backends.cpu.loops.ir import PART, PARTS, Vector
+from rnnc._backends.cpu.loops.ir import Vector
 from rnnc._backends.cpu.machine import Machine
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
-from rnnc._ir.types import DOUBLE, FLOAT
+from rnnc._ir.types import FLOAT
 from rnnc._schedule.formulas import Storing, cost, map_views, views_of
 from rnnc._schedule.sizes import nominal
 from rnnc._schedule.steps import Kernel, Reduction
 from rnnc._schedule.views import View, inverse, merged_shape, reshaped
 
-_UNROLLED_DEPTH = 9  # a fold this short is written out
 _MOST_REPEATED_COST = 8  # of a formula that is written out for each row of a square
 _MOST_SHORT_VECTORS = 16  # in a sum whose lanes are added up together with its neighbours'
 _CHEAP_FOLD = 4  # so few instructions would wait for the sum of the last term
-_MOST_FLOAT_TERMS = 512  # in one lane of a sum; with more, its rounding would build up to 1e-5
 
 
 def generate_nest(code: KernelCode, kernel: Kernel, machine: Machine, shares: bool) -> None:
@@ -53,14 +51,12 @@ def generate_nest(code: KernelCode, kernel: Kernel, machine: Machine, shares: bo
     together = axis >= rank and _folds_together(kernel, axis, machine)
     step = width if axis < rank else machine.lanes if together else 1
     counts = [code.let("n", kernel.shape[a] // (step if a == along else 1)) for a in order]
-    ranges, ends_here = _ranges(code, counts, shares)
+    ranges, ends_here = shared_ranges(code, counts, shares)
     for outer in code.nest(ranges[:-1]):
         lookups = RowLookups(code, kernel, outer, machine) if axis == rank - 1 else None
-        for position, lanes in _runs(code, ranges[-1], kernel.shape[along], step, machine, ends_here):
+        for position, lanes in vector_runs(code, ranges[-1], kernel.shape[along], step, machine, ends_here):
             index = [*outer[:along], position, *outer[along:]]
-            folded = (
-                None if total is None else _fold(code, total, index, axis, lanes, width, together, machine)
-            )
+            folded = total and generate_fold(code, total, index, axis, lanes, width, together, machine)
             loads = lookups.before(position) if lookups else None
             code.body.extend(Elements(code, at_index(index, along), lanes, folded, loads).results(kernel))
 
@@ -103,14 +99,14 @@ def _generate_transposing(
                 stores = tuple(ir.Store(stores[0].address + i * stride, vector) for i, vector in columns)
             code.body.extend(stores)
 
-    for *outer, run in code.nest(_ranges(code, [code.let("n", count) for count in counts], shares)[0]):
+    for *outer, run in code.nest(shared_ranges(code, [code.let("n", count) for count in counts], shares)[0]):
         first = code.let("first", run * lanes)
         is_whole = 1 if length % lanes == 0 else ir.is_positive(length - first - lanes + 1)
         done = code.let("done", is_whole * (size // lanes))
         for column in code.loop(0, done):
             square(outer, first, column * lanes)
         for row in code.loop(first, dims.minimum(first + lanes, length)) if size != done * lanes else ():
-            for column, count in _runs(code, (done, size // lanes), size, lanes, machine):
+            for column, count in vector_runs(code, (done, size // lanes), size, lanes, machine):
                 code.body.extend(elements([*outer, row, column], count).results(kernel))
 
 
@@ -127,9 +123,9 @@ def _folds_together(kernel: Kernel, axis: int, machine: Machine) -> bool:
 def _slides(total: Reduction, rank: int, axis: int) -> bool:
     """Whether neighbouring results, along the axis outside the vectors, fold mostly the same elements."""
     size = total.depth[-1]
-    if axis != rank - 1 or rank < 2 or not isinstance(size, int) or not 3 <= size <= _UNROLLED_DEPTH:
+    if axis != rank - 1 or rank < 2 or not isinstance(size, int) or not 3 <= size <= UNROLLED_DEPTH:
         return False
-    if _needs_doubles(total, 1) or isinstance(total.formula, Storing):
+    if needs_doubles(total, 1) or isinstance(total.formula, Storing):
         return False
     strides = [(view.strides[axis - 1], view.strides[-1]) for view in views_of(total.formula)]
     return all(outer in (0, inner, 2 * inner) for outer, inner in strides) and any(o != 0 for o, _ in strides)
@@ -145,19 +141,19 @@ def _generate_sliding(
     length = code.let("n", length)
 
     def fold(outer: list[Dim], places: list[Dim]) -> None:
-        for column, lanes in _runs(code, (0, size // machine.lanes), size, machine.lanes, machine):
+        for column, lanes in vector_runs(code, (0, size // machine.lanes), size, machine.lanes, machine):
             indices = [[*outer, place, column] for place in places]
             sums = [code.register(ir.Number(total.neutral, dtype, lanes)) for _ in places]
             for inner in code.nest([(0, count) for count in total.depth[:-1]]):
                 loads: dict[ir.Load, Vector] = {}
                 for tap, (index, register) in product(range(nominal(total.depth[-1])), zip(indices, sums)):
                     elements = Elements(code, at_index([*index, *inner, tap], axis), lanes, loads=loads)
-                    code.add(_folded_in(total.function, register, elements.value(total.formula)))
+                    code.add(folded_in(total.function, register, elements.value(total.formula)))
             for index, register in zip(indices, sums):
                 for store in Elements(code, at_index(index, axis), lanes, register).results(kernel):
                     code.add(store)
 
-    for *outer, run in code.nest(_ranges(code, counts, shares)[0]):
+    for *outer, run in code.nest(shared_ranges(code, counts, shares)[0]):
         first = code.let("first", run * together)
         for _ in code.when(length - first - together + 1):
             fold(outer, [first + offset for offset in range(together)])
@@ -248,150 +244,6 @@ def _width(kernel: Kernel, axis: int, machine: Machine) -> int:
         return 2 * machine.lanes
     size = (kernel.shape + kernel.total.depth)[axis]
     is_cheap = cost(kernel.total.formula) + sum(cost(formula) for _, formula in kernel.stores) <= _CHEAP_FOLD
+    is_cheap &= not isinstance(kernel.total.formula, Storing)  # its operands need the other registers
     is_wide = is_cheap and axis < len(kernel.shape) and size % (BUSY_ACCUMULATORS * machine.lanes) == 0
     return machine.lanes * (BUSY_ACCUMULATORS if is_wide else 4)
-
-
-def _ranges(code: KernelCode, counts: list[Dim], shares: bool) -> tuple[list[tuple[Dim, Dim]], Dim]:
-    """This part's range on each axis, and whether the odd end of the last axis falls to it.
-
-    The first axis that splits fairly evenly is split, or else the last. Products split their rows alike,
-    so a thread tends to read what it wrote itself.
-    """
-    if not shares:
-        return [(0, count) for count in counts], 1
-    ranges = []
-    open_: Dim = 1
-    chosen: Dim = 0
-    for index, count in enumerate(counts):
-        even = ir.is_equal(count % PARTS, 0)
-        long_enough = 1 if index == len(counts) - 1 else dims.minimum(count // (4 * PARTS) + even, 1)
-        chosen = code.let("split", open_ * long_enough)
-        open_ = code.let("open", open_ - chosen)
-        ranges.append(code.share(count, code.let("ways", 1 + chosen * (PARTS - 1), 1), chosen * PART))
-    return ranges, 1 - chosen * PART
-
-
-def _runs(
-    code: KernelCode, whole: tuple[Dim, Dim], size: Dim, width: int, machine: Machine, ends_here: Dim = 1
-) -> Iterator[tuple[Dim, int]]:
-    """(position, lanes) for the vectors `whole` of an axis, and then for its odd end."""
-    for count in code.loop(*whole):
-        yield count * width, width
-    done = size // width * width
-    if size - done == 0:
-        return
-    for _ in code.when(ends_here):
-        if isinstance(size, int) and isinstance(done, int):
-            for piece in _pieces(size - done, machine):
-                yield done, piece
-                done += piece
-            continue
-        if width > machine.lanes and size % machine.lanes != size - done:
-            start, done = code.let("end", done), size // machine.lanes * machine.lanes
-            for position in code.loop(start, code.let("end", done), machine.lanes):
-                yield position, machine.lanes
-        for position in code.loop(done, size):
-            yield position, 1
-
-
-def _pieces(size: int, machine: Machine) -> list[int]:
-    """LLVM takes a vector round a loop one lane at a time, unless it fits a register or is a power of two."""
-    powers = [1 << bit for bit in reversed(range(size.bit_length())) if size >> bit & 1]
-    return [*(n for n in powers if n >= machine.lanes), *filter(None, [size % machine.lanes])]
-
-
-def _needs_doubles(total: Reduction, lanes: int) -> bool:
-    """Whether it is a sum of floats that may be long, even when shared among `lanes`."""
-    is_short = dims.at_least(_MOST_FLOAT_TERMS * lanes, dims.product(total.depth))
-    return total.function == "add" and total.formula.dtype == FLOAT and not is_short
-
-
-def _folded_in(function: str, register: ir.Register, value: Vector) -> ir.Set:
-    dtype, lanes = register.dtype, register.lanes
-    if value.dtype != dtype:
-        value = ir.Compute("to_double", (value,), dtype, lanes)
-    if function == "add" and dtype == FLOAT and isinstance(value, ir.Compute) and value.function == "mul":
-        return ir.Set(register, ir.Compute("fma", (*value.operands, register), dtype, lanes))
-    return ir.Set(register, ir.Compute(function, (register, value), dtype, lanes))
-
-
-def _fold(
-    code: KernelCode,
-    total: Reduction,
-    index: list[Dim],
-    axis: int,
-    lanes: int,
-    width: int,
-    together: bool,
-    machine: Machine,
-) -> Vector:
-    rank = len(index)
-    is_widened = _needs_doubles(total, 1 if axis < rank else min(width, nominal(total.depth[axis - rank])))
-    dtype = DOUBLE if is_widened else total.formula.dtype
-
-    def fold_in(register: ir.Register, place: list[Dim]) -> None:
-        value = Elements(code, at_index(place, axis), register.lanes).value(total.formula)
-        code.add(_folded_in(total.function, register, value))
-
-    def finished(result: Vector) -> Vector:
-        return code.register(ir.Compute("to_float", (result,), FLOAT, result.lanes) if is_widened else result)
-
-    def start(lanes: int) -> ir.Register:
-        return code.register(ir.Number(total.neutral, dtype, lanes))
-
-    if axis < rank:
-        register = start(lanes)
-        for inner in _unrolled_nest(code, list(total.depth)):
-            fold_in(register, index + inner)
-        return finished(register)
-
-    along = axis - rank
-    size = total.depth[along]
-
-    def partial_sums(place: list[Dim]) -> list[ir.Register]:
-        """A register for each width of vector that the axis is taken in."""
-        is_fixed = isinstance(size, int)
-        rest = _pieces(nominal(size) % width, machine) if is_fixed else [machine.lanes, 1]
-        registers = {n: start(n) for n in [width] * (not is_fixed or nominal(size) >= width) + rest}
-        for outer in code.nest([(0, count) for a, count in enumerate(total.depth) if a != along]):
-            for position, run in _runs(code, (0, size // width), size, width, machine):
-                fold_in(registers[run], [*place, *outer[:along], position, *outer[along:]])
-        return list(registers.values())
-
-    def combined(a: Vector, b: Vector) -> Vector:
-        return ir.Compute(total.function, (a, b), dtype, a.lanes)
-
-    def in_one_register(place: list[Dim]) -> Vector:
-        return reduce(
-            combined, (part for x in partial_sums(place) for part in registers_of(x, machine.lanes))
-        )
-
-    if not together:
-        folded: list[Vector] = [ir.Fold(total.function, x) for x in partial_sums(index)]
-        return finished(reduce(combined, folded))
-    if lanes == 1:
-        sums = [code.register(in_one_register(index))]
-    else:  # neighbouring sums wait on the stack
-        waiting = ir.Address(code.name("sums"), 0, dtype)
-        code.add(ir.Point(waiting.pointer, lanes * machine.lanes))
-        for lane in code.loop(0, lanes):
-            code.add(
-                ir.Store(waiting + lane * machine.lanes, in_one_register([*index[:-1], index[-1] + lane]))
-            )
-        sums = [
-            code.register(ir.Load(waiting + lane * machine.lanes, machine.lanes)) for lane in range(lanes)
-        ]
-    # With a full set, a row's lanes are added in the same order wherever it lies among the others.
-    return resized(lane_sums(code, sums + sums[-1:] * (machine.lanes - lanes)), lanes)
-
-
-def _unrolled_nest(code: KernelCode, sizes: list[Dim]) -> Iterator[list[Dim]]:
-    if not sizes:
-        yield []
-        return
-    count = dims.product(sizes)
-    short = isinstance(count, int) and count <= _UNROLLED_DEPTH
-    for outer in range(nominal(sizes[0])) if short else code.loop(0, sizes[0]):
-        for inner in _unrolled_nest(code, sizes[1:]):
-            yield [outer, *inner]

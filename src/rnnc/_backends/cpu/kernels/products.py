@@ -15,7 +15,7 @@ from dataclasses import replace
 from rnnc._backends.cpu.kernels.elements import KernelCode, gathered_views, regrouped, with_views
 from rnnc._backends.cpu.kernels.tiles import MOST_BLOCK_ROWS, Columns, DotTiles, Lookahead, Tiles
 from rnnc._backends.cpu.loops import ir
-from rnnc._backends.cpu.machine import CACHE_LINE, Machine
+from rnnc._backends.cpu.machine import Machine
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 from rnnc._schedule.formulas import cost
@@ -29,11 +29,6 @@ THIN_ROWS = 3
 def generate_product(code: KernelCode, kernel: Kernel, machine: Machine, shares: bool) -> None:
     product = kernel.total
     assert isinstance(product, Product)
-    for view in product.fetched:
-        *outer, size = view.shape
-        for index in code.nest([(0, count) for count in outer]):
-            for column in code.loop(0, size, CACHE_LINE // view.memory.dtype.numpy.itemsize):
-                code.add(ir.Prefetch(code.address(view) + (view.at([*index, column]) - view.offset)))
     # An image has many rows, so one height of tile will do. Each further one would repeat the epilogue.
     row_axes = sum(size != 1 for size in kernel.shape[product.batch : -1])
     one_kind = row_axes >= 3 and sum(cost(formula) for _, formula in kernel.stores) > 2

@@ -118,15 +118,34 @@ def _add_steps(s: CpuScheduler, block: Block, tile: _Tile, length: Dim) -> None:
     position = length - 1 - counter if op.reverse else counter
     items, stacks = ([view.select(0, position) for view in views] for views in (sequences, tile.stacks))
     following = list(map(like, carries))
-    body = s.nested(op.body, [*constants, *carries, *items], following + stacks)
-    body += update_in_place(body, zip(carries, following), s.context.shared)
+    step = Scheduler(s.context, Block(), op.body, is_body=True)
+    step.repeats_cheap_formulas = not tile.places  # a reduction will store them on its way
+    step.run([*constants, *carries, *items], following + stacks)
+    body = step.block.steps
+    scratch = set().union(*map(steps.writes, body)) - steps.buffers(following + stacks)
+    body += update_in_place(body, zip(carries, following), s.context.shared, scratch, only_copies=False)
     if tile.places:
         fold_while_storing(body, steps.buffers(following + carries + stacks), s.context.shared)
+    if (
+        tile.places and body and isinstance(body[0], Kernel)
+    ):  # a tile's steps lie too far apart to be foreseen
+        following_step = position + (-1 if op.reverse else 1)
+        body[0].fetched = _runs([view.select(0, following_step) for view in (*sequences, *tile.stacks)])
     for home, carry in moved:
         block.store(carry, Read(home), s.source)
     block.append(Repeat(counter, length, body, carries, serial=bool(tile.places)))
     for home, carry in moved:
         block.append(Kernel(home.shape, [(home, Read(carry))], s.source))
+
+
+def _runs(views: list[View]) -> tuple[View, ...]:
+    """The first stretch of each view that lies in one piece."""
+    return tuple(
+        View(view.buffer, view.offset, (size,), (1,))
+        for view in views
+        for size, stride in zip(view.shape, view.strides)
+        if stride == 1 and view.buffer is not None and view.buffer.contents is None
+    )
 
 
 def _fixed_size(x: Value) -> int:

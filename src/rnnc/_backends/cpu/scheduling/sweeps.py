@@ -145,7 +145,7 @@ def swept_steps(
     parts_of_block = [_on_block(kernel, sweep, block, sweep.block, *results) for kernel in kernels]
     touched = dict.fromkeys(view for part in parts_of_block for view in part.loads() + part.results())
     sequences = steps.buffers([*items, *stacks])
-    product.fetched = tuple(view for view in touched if view.buffer in sequences and view.strides[-1] == 1)
+    fetched = tuple(view for view in touched if view.buffer in sequences and view.strides[-1] == 1)
     source, zero = kernels[0].source, Literal(0.0, FLOAT)
 
     def copy(target: View, formula: Formula) -> Kernel:
@@ -158,7 +158,7 @@ def swept_steps(
     is_short = is_equal(block, last) if rest else 0
     one_block: list[Step] = [
         Define(block, count + backwards * (last - 2 * count), last),
-        Kernel(sums.shape, [(sums, Total(FLOAT))], source, product),
+        Kernel(sums.shape, [(sums, Total(FLOAT))], source, product, fetched=fetched),
         *context.only_if(1 - is_step, opening),
     ]
     for size, times in ((sweep.block, 1 - is_short), (rest, is_short)):
