@@ -56,7 +56,9 @@ def generate_nest(code: KernelCode, kernel: Kernel, machine: Machine, shares: bo
         lookups = RowLookups(code, kernel, outer, machine) if axis == rank - 1 else None
         for position, lanes in vector_runs(code, ranges[-1], kernel.shape[along], step, machine, ends_here):
             index = [*outer[:along], position, *outer[along:]]
-            folded = total and generate_fold(code, total, index, axis, lanes, width, together, machine)
+            folded = None
+            if total is not None:
+                folded = generate_fold(code, total, index, axis, lanes, width, together, machine)
             loads = lookups.before(position) if lookups else None
             code.body.extend(Elements(code, at_index(index, along), lanes, folded, loads).results(kernel))
 
