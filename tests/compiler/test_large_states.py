@@ -43,6 +43,20 @@ def test_a_selective_scan(channels, states, reverse, threads):
     assert is_tiled(check(*selective_scan(channels, states, reverse), sizes=SIZES, threads=threads))
 
 
+@pytest.mark.parametrize("shape", [(512, 16), (512, 1), ("B", 512, 16)])
+def test_a_tile_copies_its_part_of_an_input_that_lies_across_its_vectors(shape):
+    def model(x, h, rates):
+        def step(state, items):
+            h = state[0] * t.sigmoid(rates * items[0]) + items[0]
+            return [h], [t.sum(h, -1)]
+
+        finals, stacks = t.scan(step, [h], [t.expand_dims(x, -1)])
+        return t.transpose(finals[0], [2, 0, 1]), *finals, *stacks
+
+    types = tensor_type("T", "B", 512), tensor_type("B", 512, 16), tensor_type(*shape)
+    assert is_tiled(check(model, *types, sizes=SIZES[::2], threads=2))
+
+
 def test_a_selective_scan_never_stores_its_expanded_inputs():
     workspace = backend_named().lowered(program_of(*selective_scan(512, 16, False)), 1).workspace
     assert dims.evaluate(workspace, {"T": 1000, "B": 1}) < 4 * 1000 * 512 * 4

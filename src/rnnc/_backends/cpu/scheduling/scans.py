@@ -80,7 +80,7 @@ def schedule_scan(s: CpuScheduler, node: Node, op: ops.Scan) -> list[Formula]:
         op.holds_scan and bool(op.body.measured) and not op.early_exit and not s.context.outermost
     )
     carries = [
-        _carried_in_place(s, *values) if is_over_chunks and not s.is_body else s.copied(values[0])
+        carried_in_place(s, *values) if is_over_chunks else s.copied(values[0])
         for values in zip(initial, op.body.outputs, node.outputs)
     ]
     stacks = [s.placement.place(y, list(range(y.type.rank))) for y in node.outputs[op.carries :]]
@@ -180,8 +180,10 @@ def _window(s: CpuScheduler, node: Node, scan: _Scan, chunk: Dim | None) -> Wind
     )
 
 
-def _carried_in_place(s: CpuScheduler, initial: Value, following: Value, final: Value) -> View:
+def carried_in_place(s: CpuScheduler, initial: Value, following: Value, final: Value) -> View:
     """Memory for a carry, which is where its last value belongs if that is laid out well enough."""
+    if s.is_body:  # that place may be the next value of an outer carry
+        return s.copied(initial)
     order = list(range(final.type.rank))
     home = s.placement.place(final, order)
     if following.node is not None and isinstance(following.node.op, ops.Scatter):

@@ -37,7 +37,7 @@ class _Tile:
     operands: list[View]  # constants, carries and sequences
     stacks: list[View]
     places: tuple[tuple[Expr, Dim], ...] = ()
-    innermost: tuple[int, ...] = ()  # for each carry, if that is not to be its last axis
+    innermost: tuple[int | None, ...] = ()  # for each operand, the axis that vectors are to run along
 
 
 def schedule_scan(s: CpuScheduler, node: Node, op: ops.Scan) -> list[Formula]:
@@ -45,7 +45,7 @@ def schedule_scan(s: CpuScheduler, node: Node, op: ops.Scan) -> list[Formula]:
     if not _is_worth_cutting(op):
         return scans.schedule_scan(s, node, op)
     constants, initial, sequences = op.groups(node.inputs)
-    carries = list(map(s.copied, initial))
+    carries = [scans.carried_in_place(s, *values) for values in zip(initial, op.body.outputs, node.outputs)]
     stacks = [s.placement.place(y, list(range(y.type.rank))) for y in node.outputs[op.carries :]]
     fixed, stepped = list(map(s.stored, constants)), list(map(s.stored, sequences))
     enclosing = s.context.outermost
@@ -91,7 +91,7 @@ def _over_tiles(s: CpuScheduler, tile: _Tile, length: Dim, may_fork: bool) -> Re
             if (lengths := part_sizes(cut, parts)) is None:
                 continue
             if _suits_vectors(tile, cut, lengths[carry], carry, context.machine):
-                tile = _with_vectors_along(tile, cut)
+                tile = replace(tile, innermost=tuple(map(cut.get, tile.op.body.inputs)))
             if parts != 1:
                 tile = _cut(tile, cut, lengths, context.symbol("part"), parts)
     count, counter, block = dims.product(parts for _, parts in tile.places), context.symbol("tile"), Block()
@@ -112,8 +112,9 @@ def _add_steps(s: CpuScheduler, block: Block, tile: _Tile, length: Dim) -> None:
         home if home.reshape((dims.product(home.shape),)) else View.fresh(home.memory.dtype, home.shape)
         for home in homes
     ]
-    for index, (home, axis) in enumerate(zip(homes, tile.innermost)):
+    for index, (home, axis) in enumerate(zip(homes, tile.innermost[op.constants :])):
         carries[index] = View.fresh(home.memory.dtype, home.shape, _ending_in(axis, home))
+    constants = [_laid_along(s, block, *pair) for pair in zip(constants, tile.innermost)] or constants
     moved = [(home, carry) for home, carry in zip(homes, carries) if home != carry]
     position = length - 1 - counter if op.reverse else counter
     items, stacks = ([view.select(0, position) for view in views] for views in (sequences, tile.stacks))
@@ -174,29 +175,26 @@ def _suits_vectors(tile: _Tile, cut: Cut, length: Dim, carry: Value, machine: Ma
     if not isinstance(length, int) or length % least or nominal(carry.type.shape[-1]) >= least:
         return False
     views = zip([*op.body.inputs, *op.body.outputs[op.carries :]], tile.operands + tile.stacks)
-    carries = op.groups(op.body.inputs)[1]
+    copied = op.body.inputs[: op.constants + op.carries]
     return all(
-        view.strides[cut[x] - x.type.rank] in (0, 1) or _is_weight(view, x)
-        for x, view in views
-        if x in cut and x not in carries
+        view.strides[cut[x] - x.type.rank] in (0, 1) for x, view in views if x in cut and x not in copied
     )
 
 
-def _with_vectors_along(tile: _Tile, cut: Cut) -> _Tile:
-    inputs = tile.op.body.inputs
-    operands = [
-        view.rearranged(_ending_in(cut[x], view)) if x in cut and _is_weight(view, x) else view
-        for x, view in zip(inputs, tile.operands)
-    ]
-    return replace(tile, operands=operands, innermost=tuple(cut[x] for x in tile.op.groups(inputs)[1]))
+def _laid_along(s: CpuScheduler, block: Block, view: View, axis: int | None) -> View:
+    """The tile's part of a constant, as a copy with that axis innermost unless it is so already."""
+    if axis is None or view.buffer is None or view.strides[axis] in (0, 1):
+        return view
+    core = replace(
+        view, shape=tuple(size if step != 0 else 1 for size, step in zip(view.shape, view.strides))
+    )
+    copy = View.fresh(view.buffer.dtype, core.shape, _ending_in(axis, core))
+    block.store(copy, Read(core), s.source)
+    return copy.broadcast(view.shape)
 
 
-def _is_weight(view: View, x: Value) -> bool:
-    return view.is_movable and view.shape == x.type.shape
-
-
-def _ending_in(axis: int, view: View) -> list[int]:
-    return [other for other in range(len(view.shape)) if other != axis] + [axis]
+def _ending_in(axis: int | None, view: View) -> list[int]:
+    return sorted(range(len(view.shape)), key=lambda other: other == axis)
 
 
 def _cut(tile: _Tile, cut: Cut, lengths: dict[Value, Dim], place: Expr, parts: Dim) -> _Tile:
