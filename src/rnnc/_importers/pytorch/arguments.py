@@ -19,8 +19,9 @@ from rnnc._importers.options import Options
 from rnnc._importers.pytorch.calls import Call
 from rnnc._importers.pytorch.complex_proxy import Complex
 from rnnc._importers.pytorch.containers import LITERALS
-from rnnc._importers.pytorch.counters import Varying, varying_numbers
+from rnnc._importers.pytorch.counters import Varying, field_of, varying_numbers
 from rnnc._importers.pytorch.example_types import accepted_types
+from rnnc._importers.pytorch.measuring import UsedAsSize
 from rnnc._importers.pytorch.numbers import number
 from rnnc._importers.pytorch.proxy import Proxy
 from rnnc._importers.pytorch.sequences import Steps
@@ -57,6 +58,9 @@ class Arguments:
         varying = self._varying
         try:
             program = capture()
+        except UsedAsSize as used:
+            alike = (x for x in varying.unread if field_of(x) == field_of(self.names[used.position]))
+            fewer = replace(varying, unread=varying.unread.difference(alike))
         except UnsupportedError:
             if not varying.names:
                 raise
@@ -75,6 +79,10 @@ class Arguments:
     @property
     def names(self) -> list[str]:
         return self._example.names
+
+    @property
+    def unread(self) -> list[int]:
+        return [position for position, name in enumerate(self.names) if name in self._varying.unread]
 
     @property
     def arrays(self) -> list[Array]:

@@ -80,11 +80,16 @@ def varying_numbers(example: Splitter, run: Trial) -> Varying:
     )
 
 
+def field_of(name: str) -> str:
+    """What the names of one field in several layers have in common."""
+    return "".join(c for c in name if not c.isdigit())
+
+
 def _batch_sizes(settings: Sequence[Setting], example: Splitter, run: Trial) -> dict[str, tuple[str, int]]:
     """Those with which the model works only if they grow together with the first or second axis."""
-    groups: dict[tuple[str, int], list[str]] = defaultdict(list)  # each layer may have the same field
+    groups: dict[tuple[str, int], list[str]] = defaultdict(list)
     for x in settings:
-        groups["".join(c for c in x.name if not c.isdigit()), int(x.value)].append(x.name)
+        groups[field_of(x.name), int(x.value)].append(x.name)
     sizes: dict[str, tuple[str, int]] = {}
     for (_, size), names in groups.items():
         axes = [next((i for i, n in enumerate(x.shape[:2]) if n == size), None) for x in example.arrays]

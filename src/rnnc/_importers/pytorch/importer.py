@@ -79,7 +79,7 @@ class _Importer:
     ) -> None:
         self._model, self._arguments, self._outputs = model, arguments, options.outputs
         self._inputs, found = arguments.ports(options.shapes)
-        self._capture = CaptureState(arguments.arrays, set(found.hints) - set(found.keep))
+        self._capture = CaptureState(arguments.arrays, set(found.hints) - set(found.keep), arguments.unread)
         self._tracing = Tracing(self._capture, found.types, found.hints, found.keep)
         self._layer_names = {id(module): name for name, module in reversed([*model.named_modules()])}
         self.changed: str | None = None  # the name of something that outlives a call, and that it changed

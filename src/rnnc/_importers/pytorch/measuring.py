@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import TypeAlias
 
@@ -27,9 +27,17 @@ _MOVES = (ops.Broadcast, ops.Reshape, ops.Slice, ops.Take, ops.Transpose)
 _DEPTH = 12
 
 
+class UsedAsSize(BaseException):
+    """The input at `position` was guessed to be a number that the model does not read."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+
 class Measurer:
-    def __init__(self, inputs: Sequence[Tensor], example: Sequence[Array]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], example: Sequence[Array], unread: Iterable[int]) -> None:
         self._inputs, self._example = inputs, example
+        self._unread = {inputs[position].value: position for position in unread}
         self.formulas: dict[Value, Dim] = {}  # of the integer scalars that are sizes already
         self.extents: dict[Value, Extent] = {}  # where their makers know more than the graph shows
         self.cuts: dict[tuple[Value, int], Dim] = {}  # the true size of an axis of a padded leaf
@@ -85,12 +93,22 @@ class Measurer:
         if (known := self.formula(count)) is not None:
             return known
         count = Tensor(scope().originals.get(count.value, count.value))
+        self._refuse_unread(count.value)
         home = scope().home(count, limit)
         with home.entered():
             size = home.measured[count.value] = t.measure(count, limit, name, low)
         if hint is not None:
             home.builder.sizes.hints[str(size)] = hint
         return size
+
+    def _refuse_unread(self, value: Value, depth: int = _DEPTH) -> None:
+        """The capture would only find that at its end, and then begin again."""
+        value = scope().originals.get(value, value)
+        if value in self._unread:
+            raise UsedAsSize(self._unread[value])
+        if self._unread and depth and value.node and isinstance(value.node.op, ops.Elementwise):
+            for operand in {*value.node.inputs}:
+                self._refuse_unread(operand, depth - 1)
 
     def extent(self, value: Value, depth: int = _DEPTH) -> Extent:
         """Bounds on every element of an integer or boolean tensor."""

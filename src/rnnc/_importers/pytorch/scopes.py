@@ -8,12 +8,12 @@ from contextvars import ContextVar
 from typing import Any
 
 from rnnc import _trace as t
-from rnnc._ir import dims
+from rnnc._ir import dims, room
 from rnnc._ir.bounds import longest
 from rnnc._ir.dims import Dim, Symbol
 from rnnc._ir.facts import Facts
 from rnnc._ir.graph import Guard, Op, Value
-from rnnc._ops import Broadcast, Constant
+from rnnc._ops import Broadcast, Constant, Require
 from rnnc._trace import Tensor
 from rnnc._trace.builder import Builder
 
@@ -117,7 +117,15 @@ class InnerBuilder(Builder):
 
     def emit_here(self, op: Op, *operands: Value) -> tuple[Value, ...]:
         self.owner.limits |= {str(symbol): limit for symbol, limit in op.measures}
+        if isinstance(op, Require) and not op.exact:
+            self._assume(op.left - op.right)
         return super().emit(op, *operands)
+
+    def _assume(self, margin: Dim) -> None:
+        """Later sizes are then as simple as the need allows. One that is never met would prove anything."""
+        facts = self.owner.facts
+        if not room.is_in(margin) and facts.answer(margin) is None:
+            self.owner.facts = facts.assuming(margin)
 
     def adopt(self, value: Value) -> Value:
         if self.owns(value):

@@ -56,6 +56,7 @@ class CaptureState:
 
     example: Sequence[Array]
     unnamed: set[str]  # axes that the user has not named
+    unread: Sequence[int] = ()  # the positions of the inputs that the example's run had no use for
     names: dict[str, str] = field(default_factory=dict)  # better names for them
     decided_squeezes: set[Any] = field(default_factory=set)  # the sites of those that follow the example
     weights: dict[int, tuple[Any, Array]] = field(default_factory=dict)  # by the id of the torch tensor
@@ -76,7 +77,7 @@ class Session:
         self.run: Callable[[Any], Any] = run  # and this a frame
         self.root = current()
         self.outermost = Scope(self.root)
-        self.measurer = Measurer(inputs, capture.example)
+        self.measurer = Measurer(inputs, capture.example, capture.unread)
         self.measure = self.measurer.measure
         self.heap = Heap()
         self.clock = 0
