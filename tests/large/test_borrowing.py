@@ -145,7 +145,8 @@ def test_a_pinned_array_may_change_afterwards():
     assert pickle.dumps(engine) == before
 
 
-def test_a_stream_of_a_large_model_gets_no_weight_back(monkeypatch):
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_a_stream_of_a_large_model_gets_no_weight_back(monkeypatch, precision):
     class Layers(nn.Module):
         def __init__(self):
             super().__init__()
@@ -157,7 +158,7 @@ def test_a_stream_of_a_large_model_gets_no_weight_back(monkeypatch):
             return self.last((self.first(x) * self.second(x).sigmoid()).cumsum(1)) * 0.5
 
     monkeypatch.setattr("rnnc._backends.cpu.weights.MOST_CACHED_WEIGHTS", 0)
-    engine = rnnc.compile(model := Layers(), (IDS,), threads=1, check=False)
+    engine = rnnc.compile(model := Layers(), (IDS,), threads=1, precision=precision, check=False)
     for store in stores_of(engine._stored.graph):
         store._restore = lambda: pytest.fail("a weight was restored")
-    assert_close(streamed(engine, None), model(IDS).detach())
+    assert_close(streamed(engine, None), engine(IDS) if precision else model(IDS).detach())

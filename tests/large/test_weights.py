@@ -18,6 +18,7 @@ from rnnc import _trace as t
 from rnnc._api import import_program
 from rnnc._backends.cpu.backend import backend_named
 from rnnc._backends.cpu.weights import Panels
+from rnnc._host import narrow_weights
 from rnnc._ir.types import FLOAT, INT
 from rnnc._ops import Constant
 from rnnc._ops.sources import stores_of
@@ -118,6 +119,29 @@ def test_an_engine_outlives_changes_to_its_model(precision):
         parameter.data.fill_(torch.nan)
     assert torch.equal(engine(ids), answer)
     assert _archive.to_bytes(engine._stored) == file
+
+
+@pytest.mark.parametrize("precision", ["int8", "float16", "bfloat16"])
+def test_rounded_weights_are_widened_one_at_a_time(tmp_path, monkeypatch, precision):
+    widened, most, allocate = weakref.WeakValueDictionary(), [], narrow_weights.returnable_bytes
+
+    def counted(size):
+        most.append(len(widened))
+        return widened.setdefault(len(most), allocate(size))
+
+    monkeypatch.setattr(narrow_weights, "returnable_bytes", counted)
+    monkeypatch.setattr("rnnc._ir.stores._MOST_RESTORED", 0)
+    model, x = nn.Sequential(*(nn.Linear(300, 300) for _ in range(5))), torch.randn(3, 300)
+    engine = rnnc.compile(model, (x,), precision=precision, check=False)
+    assert max(most) <= 1
+    assert_close(engine(x), model(x).detach(), 0.1)
+    engine.save(tmp_path / "model.rnnc")
+    most.clear()
+    assert torch.equal(rnnc.load(tmp_path / "model.rnnc")(x), engine(x))
+    assert max(most) <= 1
+    most.clear()
+    assert torch.equal(rnnc.load(tmp_path / "model.rnnc")(x), engine(x))  # its image is in the cache
+    assert not most
 
 
 @pytest.mark.parametrize("damage", ["replace", "truncate", "overwrite", "delete"])

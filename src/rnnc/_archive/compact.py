@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rnnc._archive.schema import require
+from rnnc._host.narrow_weights import NarrowWeights
 from rnnc._ir.rounding import bfloat_bits, channel_codes, from_bfloat_bits
 from rnnc._ir.types import Array
 
@@ -32,20 +33,19 @@ def compacted(tensor: Array) -> tuple[Array, Array | None]:
     return bits if _same_bits(from_bfloat_bits(bits), tensor) else tensor, None
 
 
-def expanded(entry: Mapping[str, Any], tensors: Mapping[str, Array]) -> Array:
-    """The elements of an entry of `arrays`."""
+def narrow_form(entry: Mapping[str, Any], tensors: Mapping[str, Array]) -> NarrowWeights | None:
+    """The elements of an entry of `arrays`, if they were compacted."""
     tensor = tensors[entry["tensor"]]
     if "bits" in entry:
         is_known = entry["bits"] == "bfloat16" and tensor.dtype == np.uint16 and "scales" not in entry
         require(is_known, "a constant's bits are not those of bfloat16")
-        return from_bfloat_bits(tensor)
+        return NarrowWeights(tensor)
     if "scales" not in entry:
-        return tensor.astype(np.float32) if tensor.dtype == np.float16 else tensor
+        return NarrowWeights(tensor) if tensor.dtype == np.float16 else None
     scales = tensors[entry["scales"]]
     fits = scales.ndim == tensor.ndim and all(a in (1, b) for a, b in zip(scales.shape, tensor.shape))
     require(fits and tensor.dtype == np.int8 and scales.dtype == np.float32, "scales do not fit their codes")
-    with np.errstate(all="ignore"):
-        return tensor * scales
+    return NarrowWeights(tensor, scales)
 
 
 def _channel_axes(shape: tuple[int, ...]) -> Iterator[tuple[int, ...]]:

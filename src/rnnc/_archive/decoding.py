@@ -7,18 +7,20 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from rnnc._archive.compact import expanded
+from rnnc._archive.compact import narrow_form
 from rnnc._archive.layers import confirmed
 from rnnc._archive.schema import RECORDS, InconsistentError, conforms, field_types, require, require_known
 from rnnc._archive.validation import validated
 from rnnc._errors import RnncError
+from rnnc._host.narrow_weights import wide_strides
 from rnnc._ir import dims, limits, room
 from rnnc._ir.checking import check_node, check_type
 from rnnc._ir.dims import Dim, Expr
 from rnnc._ir.graph import Graph, Node, Op, Value
 from rnnc._ir.program import Program
-from rnnc._ir.types import Array, DType, TensorType
-from rnnc._ops import Composite
+from rnnc._ir.stores import LEAST_BYTES, Place, Store
+from rnnc._ir.types import FLOAT, Array, DType, TensorType
+from rnnc._ops import Composite, Constant
 
 T = TypeVar("T")
 
@@ -64,7 +66,8 @@ class _Decoder:
             for name, low in lows.items()
         }
         self._sizes: dict[str, Dim] = {}  # a few sizes make up most of a document
-        self._arrays = [_array(entry, tensors) for entry in document["arrays"]]
+        stores: dict[object, Store] = {}
+        self._arrays = [_array(entry, tensors, stores) for entry in document["arrays"]]
         self._nodes_left = limits.NODES
         self._depth = -1
         unused = set(tensors) - {x.get(key) for x in document["arrays"] for key in ("tensor", "scales")}
@@ -83,7 +86,8 @@ class _Decoder:
             case "size":
                 return self._size(content)
             case "array":
-                return _numbered(self._arrays, content)
+                found = _numbered(self._arrays, content)
+                return found.array() if isinstance(found, Place) else found
             case "graph":
                 return self._graph(content)
         return self._record(tag, content)
@@ -92,6 +96,10 @@ class _Decoder:
         require_known([name], RECORDS, "there is no operator")
         kind = RECORDS[name]
         require_known(stored, field_types(kind), f"{name} has no field")
+        match stored:
+            case {"array": {"array": number} as only} if kind is Constant and len(only) == 1:
+                if isinstance(place := _numbered(self._arrays, number), Place):
+                    return Constant.at(place)
         values = {key: self.value(item) for key, item in stored.items()}
         for key, value in values.items():
             require(conforms(value, field_types(kind)[key]), f"{name}.{key} has the wrong type")
@@ -145,11 +153,17 @@ def _numbered(items: Sequence[T], number: Any) -> T:
     return items[number]
 
 
-def _array(entry: Any, tensors: Mapping[str, Array]) -> Array:
-    """Axis i of the tensor is axis `axes[i]` of the result, which is constant along all others."""
+def _array(entry: Any, tensors: Mapping[str, Array], stores: dict[object, Store]) -> Array | Place:
+    """Axis i of the tensor is axis `axes[i]` of the result, which is constant along all others.
+
+    A large tensor that was compacted is widened only when it is read, in one of the `stores`.
+    """
     require_known(entry, ("tensor", "scales", "bits", "axes", "shape"), "a constant has no key")
-    tensor, axes, shape = expanded(entry, tensors), entry["axes"], entry["shape"]
-    require(any(tensor.dtype == dtype.numpy for dtype in DType), f"a weight has the type {tensor.dtype}")
+    tensor, axes, shape = tensors[entry["tensor"]], entry["axes"], entry["shape"]
+    if (narrow := narrow_form(entry, tensors)) is None:
+        require(any(tensor.dtype == dtype.numpy for dtype in DType), f"a weight has the type {tensor.dtype}")
+    elif 4 * tensor.size < LEAST_BYTES:
+        tensor, narrow = narrow.widened(), None
     require(conforms(tuple(shape), tuple[int, ...]), "a weight's shape is not of whole numbers")
     if math.prod(shape) > tensor.size + limits.STRETCHED_ELEMENTS:
         raise limits.too_stretched()
@@ -157,4 +171,8 @@ def _array(entry: Any, tensors: Mapping[str, Array]) -> Array:
     require(tensor.dtype != bool or tensor.view(np.uint8).max(initial=0) <= 1, "a boolean is not 0 or 1")
     rest = [axis for axis in range(len(shape)) if axis not in axes]
     padded = np.require(tensor, requirements="A").reshape(tensor.shape + (1,) * len(rest))
-    return np.broadcast_to(np.moveaxis(padded, range(padded.ndim), axes + rest), shape)
+    view = np.broadcast_to(np.moveaxis(padded, range(padded.ndim), axes + rest), shape)
+    if narrow is None:
+        return view
+    store = stores.setdefault((entry["tensor"], entry.get("scales")), narrow.store())
+    return Place(store, FLOAT.numpy, 0, view.shape, wide_strides(view))

@@ -20,6 +20,7 @@ from rnnc._host.allocation import weight_bytes
 from rnnc._host.garbage import collected_rarely
 from rnnc._ir.graph import Graph
 from rnnc._ir.program import Program
+from rnnc._ir.stores import restored_briefly
 from rnnc._ir.types import Array
 
 MOST_CACHED_WEIGHTS = disk.MAX_BYTES // 4  # one model must not drive all others out
@@ -40,6 +41,7 @@ class Image:
 
 @fork_safety.delayed()
 @collected_rarely()
+@restored_briefly()
 def build(backend: Backend, program: Program, settings: Settings, checksum: str | None = None) -> Executable:
     return backend.build(program, settings, checksum)
 

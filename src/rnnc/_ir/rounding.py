@@ -5,6 +5,7 @@ import numpy as np
 from rnnc._ir.types import Array
 
 LEVELS = 127
+_RUN_SIZE = 1 << 17
 _SCALE_BITS = 0xFFFFFF80  # 17 significant bits, so that a scale times a 7-bit code is exact in float32
 
 
@@ -22,6 +23,15 @@ def channel_scales(weights: Array, axes: tuple[int, ...]) -> Array:
     scales = ((peaks / np.float32(LEVELS)).view(np.uint32) & np.uint32(_SCALE_BITS)).view(np.float32)
     scales[scales < np.finfo(np.float32).tiny] = 1
     return scales
+
+
+def column_scales(matrix: Array) -> Array:
+    return channel_scales(matrix, tuple(range(matrix.ndim - 1))).ravel()
+
+
+def channel_runs(matrix: Array) -> list[Array]:
+    """Views of a few whole columns each, so that temporary arrays are small and stay in cache."""
+    return np.array_split(matrix, min(matrix.size // _RUN_SIZE + 1, matrix.shape[-1]), -1)
 
 
 def bfloat_bits(weights: Array) -> Array:

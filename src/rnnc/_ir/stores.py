@@ -6,7 +6,10 @@ decides whether the memory exists.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -15,8 +18,22 @@ import numpy as np
 from rnnc._ir.types import Array
 
 LEAST_BYTES = 1 << 18
+_MOST_RESTORED = 32 << 20  # bytes, at one time
 
 _by_root: WeakValueDictionary[int, Store] = WeakValueDictionary()
+_restored: ContextVar[list[Store] | None] = ContextVar("restored", default=None)  # the oldest comes first
+
+
+@contextmanager
+def restored_briefly() -> Iterator[None]:
+    """For work that goes through the weights in turn. Restoring a store gives up those restored before it."""
+    token = _restored.set(recent := [])
+    try:
+        yield
+    finally:
+        _restored.reset(token)
+        for store in recent:
+            store.release()
 
 
 class _Memory(NamedTuple):
@@ -27,15 +44,21 @@ class _Memory(NamedTuple):
 class Store:
     """Its contents never change, so threads may race to give up its memory and to restore it."""
 
-    def __init__(self, root: Array) -> None:
-        self.bytes = root.nbytes
-        self._restore: Callable[[], Array] | None = None
+    def __init__(self, size: int, restore: Callable[[], Array] | None = None) -> None:
+        """`restore` serves until the store is backed."""
+        self.bytes, self._restore, self._is_backed = size, restore, False
         self._memory: _Memory | None = None
         self.layouts: dict[Hashable, Array] = {}  # a back end's copies, for its later code to read too
-        self._hold(root)
+        self.summaries: dict[Hashable, Any] = {}  # see `Constant.summary`
+
+    @staticmethod
+    def holding(root: Array) -> Store:
+        store = Store(root.nbytes)
+        store._hold(root)
+        return store
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (_bytes_of(self.memory().root),)
+        return Store.holding, (_bytes_of(self.memory().root),)
 
     @property
     def is_given_up(self) -> bool:
@@ -44,12 +67,17 @@ class Store:
     def memory(self) -> _Memory:
         if (memory := self._memory) is None:
             assert self._restore is not None
+            if (recent := _restored.get()) is not None:
+                recent.append(self)
+                while recent[0] is not self and sum(store.bytes for store in recent) > _MOST_RESTORED:
+                    recent.pop(0).release()
             memory = self._hold(self._restore())
         return memory
 
     def back_with(self, restore: Callable[[], Array]) -> None:
         """`restore` gives the contents as new bytes. The first such function is kept."""
-        self._restore = self._restore or restore
+        if not self._is_backed:
+            self._restore, self._is_backed = restore, True
         self.release()
 
     def release(self) -> None:
@@ -86,8 +114,12 @@ class Place(NamedTuple):
             return None
         store = _by_root.get(id(root))
         if store is None or (memory := store._memory) is None or memory.root is not root:
-            store = Store(root)
+            store = Store.holding(root)
         return Place(store, array.dtype, array.ctypes.data - root.ctypes.data, array.shape, array.strides)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     def array(self) -> Array:
         root, views = self.store.memory()
@@ -102,12 +134,12 @@ class Place(NamedTuple):
 
 def is_dense(array: Array) -> bool:
     """Whether its elements fill one stretch of memory, once each, from its first element on."""
-    return _in_memory_order(array).flags.c_contiguous
+    return in_memory_order(array).flags.c_contiguous
 
 
-def _in_memory_order(array: Array) -> Array:
+def in_memory_order(array: Array) -> Array:
     return array.transpose(sorted(range(array.ndim), key=lambda axis: -array.strides[axis]))
 
 
 def _bytes_of(root: Array) -> Array:
-    return _in_memory_order(root).reshape(-1).view(np.uint8)
+    return in_memory_order(root).reshape(-1).view(np.uint8)

@@ -1,17 +1,19 @@
 """Ops with no operands."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 import numpy as np
 
 from rnnc._ir.dims import Dim, Symbol
 from rnnc._ir.graph import AxisMap, Evaluator, Graph, Guard, Op
-from rnnc._ir.stores import Place, Store
+from rnnc._ir.stores import LEAST_BYTES, Place, Store
 from rnnc._ir.types import INT, Array, DType, TensorType
 from rnnc._ops.rules import expect, not_negative
+
+T = TypeVar("T")
 
 _COMPARED_BY_VALUE = 256  # bytes; larger constants are equal only if they show the same memory
 _ELEMENTS = {dtype.numpy: dtype for dtype in DType}
@@ -39,6 +41,24 @@ class Constant(Op):
         elif place is not None:
             own["place"] = place
             del own["array"]
+
+    @staticmethod
+    def at(place: Place) -> "Constant":
+        """It leaves a large store as it is, given up or not."""
+        if place.store.bytes < LEAST_BYTES or place.size * place.dtype.itemsize <= _COMPARED_BY_VALUE:
+            return Constant(place.array())
+        self = object.__new__(Constant)
+        vars(self).update(_type=(place.dtype, place.shape), _value=place, place=place)
+        return self
+
+    def summary(self, function: Callable[..., T], *options: Hashable) -> T:
+        """`function(array, *options)`, which is small. Asking again does not restore the memory."""
+        if self.place is None:
+            return function(self.array, *options)
+        known, key = self.place.store.summaries, (function, options, self.place[1:])
+        if key not in known:
+            known[key] = function(self.array, *options)
+        return cast(T, known[key])
 
     def __getattr__(self, name: str) -> Any:
         if name != "array" or self.place is None:

@@ -13,7 +13,7 @@ import numpy as np
 from rnnc import _ops as ops
 from rnnc._ir import dims
 from rnnc._ir.graph import Graph, Node
-from rnnc._ir.types import stored_elements
+from rnnc._ir.types import Array, stored_elements
 
 _MOVES = (ops.Broadcast, ops.Reshape, ops.Transpose, ops.Slice, ops.Concat, ops.Pad)
 _SAMPLE = 1 << 16  # elements
@@ -41,7 +41,7 @@ def _follow(graph: Graph, inputs: Sequence[_Size], found: dict[Node, float]) -> 
         elif isinstance(op, ops.Scan):
             constants, carries, sequences = op.groups(operands)
             _follow(op.body, [*constants, *({} for _ in carries), *sequences], found)
-        elif results:
+        elif results and not all(isinstance(x.op, ops.Take) for x in graph.users[node.outputs[0]] or [node]):
             results = [_result(node, operands, found)]
         sizes.update(zip(node.outputs, results))
     return [sizes[value] for value in graph.outputs]
@@ -51,11 +51,8 @@ def _result(node: Node, operands: list[_Size], found: dict[Node, float]) -> _Siz
     constants = [size for size in operands if isinstance(size, float)]
     shares = {key: share for size in operands if isinstance(size, dict) for key, share in size.items()}
     match node.op:
-        case ops.Constant(array) if array.dtype.kind == "f":
-            stored = stored_elements(array)
-            sample = stored.flat[:: stored.size // _SAMPLE | 1].astype(np.float64)
-            sample = sample[np.abs(sample) < 1e30]  # the rest are masks
-            return math.sqrt(np.square(sample).sum() / max(sample.size, 1))
+        case ops.Constant() as constant if node.outputs[0].type.dtype.is_float:
+            return constant.summary(typical_size)
         case ops.Contract(_, depth) if constants:
             terms = dims.product(node.inputs[0].type.shape[-depth:])
             return {node: constants[0] * math.sqrt(terms)} if isinstance(terms, int) else {}
@@ -70,3 +67,10 @@ def _result(node: Node, operands: list[_Size], found: dict[Node, float]) -> _Siz
         case op if isinstance(op, _MOVES):
             return max(constants) if len(constants) == len(operands) else shares
     return {}
+
+
+def typical_size(array: Array) -> float:
+    stored = stored_elements(array)
+    sample = stored.flat[:: stored.size // _SAMPLE | 1].astype(np.float64)
+    sample = sample[np.abs(sample) < 1e30]  # the rest are masks
+    return math.sqrt(np.square(sample).sum() / max(sample.size, 1))

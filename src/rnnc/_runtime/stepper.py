@@ -13,9 +13,11 @@ from rnnc._backends import Executable, Settings, backend_for
 from rnnc._errors import InputError, UnsupportedError
 from rnnc._host import cache, fork_safety, memory
 from rnnc._host.arrays import ArrayKind, DeviceArray
+from rnnc._host.garbage import collected_rarely
 from rnnc._ir import dims
 from rnnc._ir.binding import bind_sizes, broken_guard, check_rank, evaluated
 from rnnc._ir.program import Program, returned_part
+from rnnc._ir.stores import restored_briefly
 from rnnc._ir.types import TensorType
 from rnnc._ops.sources import release_weights, stores_of
 from rnnc._runtime.arrays import Converter
@@ -197,7 +199,7 @@ class Steppers:
     def get(self, time_axis: AxisChoice, batch_axis: AxisChoice, rows: int | None = None) -> Stepper:
         built = self._built.setdefault(repr((time_axis, batch_axis)), [])
         if (stepper := _suited(built, rows)) is None:
-            with fork_safety.delayed(), _building:
+            with fork_safety.delayed(), collected_rarely(), restored_briefly(), _building:
                 if (stepper := _suited(built, rows)) is None:
                     built.append(stepper := self._build((time_axis, batch_axis, rows)))
         return stepper

@@ -13,7 +13,7 @@ from rnnc._backends.building import MOST_CACHED_WEIGHTS
 from rnnc._host.allocation import returnable_bytes
 from rnnc._ir import dims
 from rnnc._ir.rounding import from_bfloat_bits
-from rnnc._ir.stores import Place, Store, is_dense
+from rnnc._ir.stores import Place, Store, is_dense, restored_briefly
 from rnnc._ir.types import Array, DType
 from rnnc._schedule.memory import aligned
 from rnnc._schedule.narrow import Element, Narrow, assignable
@@ -81,8 +81,8 @@ class Panels:
 class PackedBuffer(Buffer):
     def __init__(self, matrix: Array | Place, panels: Panels) -> None:
         super().__init__(panels.element, panels.shape(matrix), _unavailable)
-        self.matrix, self.panels = [matrix], panels  # in a list, from which it is taken once
         self.place = matrix if isinstance(matrix, Place) else Place.of(matrix)
+        self.matrix, self.panels = [self.place or matrix], panels  # in a list, from which it is taken once
 
 
 def _layout(buffer: Buffer, place: Place) -> Hashable:
@@ -120,6 +120,7 @@ class Weights:
             self.bytes += nominal(aligned(_WORD if buffer in self.borrowed else _bytes(buffer)))
         return self._offsets[buffer]
 
+    @restored_briefly()
     def fill(self, memory: Array) -> None:
         """Moves the constants in, so it serves once. A store gives up its memory when all of it is here."""
         copies: dict[Store, list[_Copy]] = defaultdict(list)
@@ -162,7 +163,7 @@ def _are_whole(places: Sequence[Place]) -> bool:
     end = 0
     for place in sorted(places, key=lambda place: place.offset):
         if place.offset <= end:
-            end = max(end, place.offset + math.prod(place.shape) * place.dtype.itemsize)
+            end = max(end, place.offset + place.size * place.dtype.itemsize)
     return end == places[0].store.bytes
 
 

@@ -5,7 +5,7 @@ Each gives the product, and the formula that makes a float of its total.
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from rnnc._backends.cpu.scheduling.context import CpuScheduler
 from rnnc._backends.cpu.scheduling.packing import pack
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
-from rnnc._ir.rounding import LEVELS, channel_scales
+from rnnc._ir.rounding import LEVELS, channel_runs, column_scales
+from rnnc._ir.stores import Place
 from rnnc._ir.types import BOOL, FLOAT, Array
 from rnnc._schedule.formulas import Apply, Formula, Literal, Read, Total
 from rnnc._schedule.narrow import Element, Narrow, per_word
@@ -34,7 +35,8 @@ def _bfloat_product(
     rounded = Apply("select", (is_nan, Literal(np.nan, FLOAT), apply("round_bfloat", x)), FLOAT)
     codes = _codes(s, rounded, runs.shape, 1, Narrow.BFLOAT)
     if (key := (weights, op.batch, "pairs")) not in s.context.constants:
-        s.context.constants[key] = pack(weights.array, op.batch, s.context.machine, Narrow.BFLOAT, 2)
+        matrix = weights.place or weights.array
+        s.context.constants[key] = pack(matrix, op.batch, s.context.machine, Narrow.BFLOAT, 2)
     return _product(s, as_left(codes), s.context.constants[key], op.batch), Total(FLOAT)
 
 
@@ -57,12 +59,25 @@ def _rounding_product(
     rounded = apply("round", apply("mul", Read(left), Read(factors.insert(len(kept), depth))))
     codes = _integer_codes(s, rounded, left.shape, op.depth)
 
-    matrix = weights.array.reshape(*(1,) * op.batch, -1, weights.array.shape[-1])
-    steps = cache(lambda: channel_scales(matrix, (op.batch,)).ravel())
-    product, total = _integer_product(s, op, codes, weights, lambda: (matrix, steps()))
-    columns = _per_column(s, (weights, "scales"), steps, FLOAT, kept)
-    rows = Read(scales.insert(len(kept), weights.array.shape[-1:]))
+    matrix = weights.place or weights.array
+    if op.depth > 1:
+        matrix = weights.array.reshape(*(1,) * op.batch, -1, matrix.shape[-1])
+    steps = weights.summary(column_scales)
+    product, total = _integer_product(
+        s, op, codes, weights, matrix, steps, partial(weights.summary, _code_sums)
+    )
+    columns = _per_column(s, (weights, "scales"), lambda: steps, FLOAT, kept)
+    rows = Read(scales.insert(len(kept), matrix.shape[-1:]))
     return product, apply("mul", apply("mul", Apply("convert", (total,), FLOAT), rows), columns)
+
+
+def _code_sums(weights: Array) -> Array:
+    return np.concatenate([_column_sums(np.rint(x / column_scales(x))) for x in channel_runs(weights)])
+
+
+def _column_sums(whole: Array) -> Array:
+    sums: Array = whole.sum(tuple(range(whole.ndim - 1)), np.int32)
+    return sums
 
 
 def _exact_product(
@@ -79,7 +94,8 @@ def _exact_product(
     sums, nans = row_sums(s, op, left)
     axes = tuple(range(matrix.ndim - 1))
     shifts = np.clip(0, matrix.max(axes) - 127, matrix.min(axes) + 128)
-    product, total = _integer_product(s, op, codes, weights, lambda: (matrix - shifts, None))
+    whole = matrix - shifts
+    product, total = _integer_product(s, op, codes, weights, whole, None, partial(_column_sums, whole))
     row_sum, row_nan = (Read(view.insert(len(kept), matrix.shape[-1:])) for view in (sums, nans))
     if shifts.any():
         shifted = _per_column(s, (weights, "shifts"), lambda: shifts, Narrow.INT32, kept)
@@ -153,24 +169,20 @@ def _integer_product(
     op: ops.Contract,
     codes: View,
     weights: ops.Constant,
-    scaled: Callable[[], tuple[Array, Array | None]],
+    matrix: Array | Place,
+    scales: Array | None,
+    sums: Callable[[], Array],
 ) -> tuple[Product, Formula]:
-    """`scaled` gives a matrix and the scales that make int8 of it. The formula's 32-bit sums may wrap."""
+    """`scales` make int8 of the matrix, and `sums` adds up its columns then. The 32-bit totals may wrap."""
     machine, key = s.context.machine, (weights, op)
     if key not in s.context.constants:
-        matrix, scales = scaled()
         s.context.constants[key] = pack(matrix, op.batch, machine, Narrow.INT8, machine.dot_depth, scales)
     product, total = _product(s, codes, s.context.constants[key], op.batch), Total(Narrow.INT32)
     if not machine.dot_offset:
         return product, total
-
-    def excess() -> Array:
-        matrix, scales = scaled()
-        whole = matrix if scales is None else np.rint(matrix / scales)
-        return machine.dot_offset * whole.sum(tuple(range(whole.ndim - 1)), np.int32)
-
     kept = codes.shape[: -product.depth]
-    return product, apply("sub", total, _per_column(s, (*key, "excess"), excess, Narrow.INT32, kept))
+    excess = _per_column(s, (*key, "excess"), lambda: machine.dot_offset * sums(), Narrow.INT32, kept)
+    return product, apply("sub", total, excess)
 
 
 def _product(s: CpuScheduler, codes: View, packed: View, batch: int) -> Product:
