@@ -13,6 +13,7 @@ from threading import get_ident
 from typing import Any
 
 from rnnc._host.systems import SYSTEM
+from rnnc._ir.dims import interning
 
 _PATIENCE_SECONDS = 30  # after this the fork goes ahead, in case the compilation is waiting for it
 _POLL_SECONDS = 0.001
@@ -20,7 +21,7 @@ _POLL_SECONDS = 0.001
 generation = 0  # how many forks this process descends from
 _compiling: dict[object, int] = {}  # the thread of each compilation
 _forking: set[int] = set()
-_locks: list[Any] = []
+_locks: list[Any] = [interning]
 _held: dict[int, list[Any]] = {}  # those of `_locks` that each forking thread took
 
 

@@ -1,8 +1,10 @@
 """Holding graphs to the limits."""
 
+from collections.abc import Sequence
+
 from rnnc._ir import dims, limits
 from rnnc._ir.dims import Dim, Expr
-from rnnc._ir.graph import Graph, IllTypedError, Node, expressions
+from rnnc._ir.graph import Graph, IllTypedError, Node, Op, expressions
 from rnnc._ir.program import Program
 from rnnc._ir.types import TensorType
 
@@ -22,9 +24,13 @@ def check_limits(program: Program) -> None:
 
 
 def check_node(node: Node) -> None:
-    for value in node.outputs:
-        check_type(value.type)
-    for body in node.op.graphs:
+    check_results(node.op, [value.type for value in node.outputs])
+
+
+def check_results(op: Op, types: Sequence[TensorType]) -> None:
+    for type in types:
+        check_type(type)
+    for body in op.graphs:
         for y in body.output_types if body.measured else ():
             if not body.measured.isdisjoint(dims.symbols(*y.shape)):
                 raise IllTypedError(

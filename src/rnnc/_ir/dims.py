@@ -10,7 +10,9 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
+from threading import RLock
 from typing import Literal, TypeAlias
+from weakref import WeakValueDictionary
 
 from rnnc._ir import limits
 
@@ -37,16 +39,25 @@ Atom: TypeAlias = Symbol | Call
 Monomial: TypeAlias = tuple[Atom, ...]
 Interval: TypeAlias = tuple[float, float]  # both ends included; each is an integer, or infinite
 
+_interned: WeakValueDictionary[object, Expr] = WeakValueDictionary()  # by their terms
+interning = RLock()
+
 
 class Expr:
-    """A sum of monomials with integer coefficients, at least one of them not constant."""
+    """A sum of monomials with integer coefficients, at least one of them not constant.
 
-    __slots__ = ("_hash", "depth", "parts", "symbols", "terms")
+    Equal expressions are one object, so comparing and hashing shapes runs no Python code.
+    """
+
+    __slots__ = ("__weakref__", "depth", "parts", "symbols", "terms")
+    terms: tuple[tuple[Monomial, int], ...]
     symbols: frozenset[Symbol]
+    parts: int  # terms and factors, written out in full
+    depth: int  # of calls inside calls
 
-    def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
-        self.terms = terms
-        self._hash = hash(terms)
+    def __new__(cls, terms: tuple[tuple[Monomial, int], ...]) -> Expr:
+        if (known := _interned.get(terms)) is not None:
+            return known
         found: set[Symbol] = set()
         parts, depth = len(terms), 0
         for monomial, _ in terms:
@@ -61,48 +72,43 @@ class Expr:
                         parts, depth = parts + side.parts, max(depth, side.depth + 1)
         if parts > limits.WORKING_SIZE_PARTS:
             raise limits.too_complex()
-        self.symbols = frozenset(found)
-        self.parts: int = parts  # terms and factors, written out in full
-        self.depth: int = depth  # of calls inside calls
+        self = super().__new__(cls)
+        self.terms, self.symbols, self.parts, self.depth = terms, frozenset(found), parts, depth
+        with interning:
+            return _interned.setdefault(terms, self)
 
     def __reduce__(self) -> tuple[type[Expr], tuple[object, ...]]:
-        return Expr, (self.terms,)  # string hashes differ between processes
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self._hash == other._hash and self.terms == other.terms
+        return Expr, (self.terms,)
 
     def __bool__(self) -> bool:
         raise TypeError(f"the size {self} is only known when the model runs, so Python cannot branch on it")
 
     def __add__(self, other: Dim) -> Dim:
-        return _add(self, other) if isinstance(other, int | Expr) else NotImplemented
+        return _add(self, other) if isinstance(other, (int, Expr)) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
-        return _multiply(self, other) if isinstance(other, int | Expr) else NotImplemented
+        return _multiply(self, other) if isinstance(other, (int, Expr)) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
 
     def __neg__(self) -> Dim:
-        return self * -1
+        return _multiply(self, -1)
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other if isinstance(other, int | Expr) else NotImplemented
+        return _add(self, -other) if isinstance(other, (int, Expr)) else NotImplemented
 
     def __rsub__(self, other: int) -> Dim:
         return -self + other
 
     def __floordiv__(self, other: Dim) -> Dim:
-        return _floordiv(self, other) if isinstance(other, int | Expr) else NotImplemented
+        return _floordiv(self, other) if isinstance(other, (int, Expr)) else NotImplemented
 
     def __rfloordiv__(self, other: int) -> Dim:
         return _floordiv(other, self)
 
     def __mod__(self, other: Dim) -> Dim:
-        return self - self // other * other if isinstance(other, int | Expr) else NotImplemented
+        return self - self // other * other if isinstance(other, (int, Expr)) else NotImplemented
 
     def __rmod__(self, other: int) -> Dim:
         return other - other // self * self
@@ -130,6 +136,7 @@ def symbol(name: str, low: int = 1) -> Expr:
     return from_atom(Symbol(name, low))
 
 
+@lru_cache(maxsize=1 << 14)
 def from_atom(atom: Atom) -> Expr:
     return Expr((((atom,), 1),))
 
@@ -205,6 +212,7 @@ def equal(a: Dim, b: Dim) -> bool | None:
     return True if above and below else None
 
 
+@lru_cache(maxsize=1 << 14)
 def exact_quotient(a: Dim, b: Dim) -> Dim | None:
     """a / b, if b divides a as a polynomial."""
     if b == 0:
@@ -238,8 +246,8 @@ def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
 
 
 def map_atoms(dim: Dim, change: Callable[[Atom], Dim]) -> Dim:
-    products = (factor * product(map(change, monomial)) for monomial, factor in terms(dim))
-    return from_terms(term for each in products for term in terms(each))
+    products = [factor * product(map(change, monomial)) for monomial, factor in terms(dim)]
+    return products[0] if len(products) == 1 else from_terms(x for each in products for x in terms(each))
 
 
 def evaluate(dim: Dim, values: Mapping[str, int]) -> int:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, Protocol, Self, TypeAlias
 
 from rnnc._errors import UnsupportedError
@@ -97,7 +98,8 @@ class Op:
 
     @property
     def graphs(self) -> tuple[Graph, ...]:
-        return tuple([value for value in vars(self).values() if type(value) is Graph])
+        """Those among its fields."""
+        return ()
 
     def conditions(self, *operands: Value) -> tuple[Dim, ...]:
         """For each of its graphs, a size: 0 where the sizes alone show that it does not run, else 1."""
@@ -125,7 +127,9 @@ class Op:
                 return change_body(item)
             return tuple(map(visit, item)) if isinstance(item, tuple) else item
 
-        return replace(self, **{field.name: visit(getattr(self, field.name)) for field in fields(self)})
+        old = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        new = {name: visit(item) for name, item in old.items()}
+        return self if new == old else replace(self, **new)
 
 
 def expressions(items: Iterable[object]) -> Iterator[Expr]:
@@ -159,15 +163,16 @@ class Node:
         self.source = source  # the layer of the user's model that this came from
         self.is_plain = False  # whether tracing it again, on such operands, is known to change nothing
         types = op.infer(*self.input_types) if types is None else types
-        self.outputs = tuple(Value(type, self) for type in types)
+        self.outputs = tuple([Value(type, self) for type in types])
 
     @property
     def input_types(self) -> tuple[TensorType, ...]:
-        return tuple(value.type for value in self.inputs)
+        return tuple([value.type for value in self.inputs])
 
     @property
     def has_effect(self) -> bool:
-        return self.op.has_effect or any(graph.has_effect for graph in self.op.graphs)
+        op = self.op
+        return op.has_effect or (bool(op.graphs) and any(graph.has_effect for graph in op.graphs))
 
     def assumptions(self) -> Iterator[Guard]:
         """The guards of its op and its bodies that some sizes break. They may hold only where it stands."""
@@ -183,11 +188,11 @@ class Graph:
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
 
-    @property
+    @cached_property
     def input_types(self) -> tuple[TensorType, ...]:
         return tuple(value.type for value in self.inputs)
 
-    @property
+    @cached_property
     def output_types(self) -> tuple[TensorType, ...]:
         return tuple(value.type for value in self.outputs)
 
@@ -216,11 +221,12 @@ class Graph:
         return users
 
     def use_count(self, value: Value) -> int:
-        return len(self.users[value]) + self._output_counts.get(value, 0)
+        return self.use_counts.get(value, 0)
 
     @cached_property
-    def _output_counts(self) -> Mapping[Value, int]:
-        return Counter(self.outputs)
+    def use_counts(self) -> Mapping[Value, int]:
+        """Each node that reads a value counts once, and so does each place among the outputs."""
+        return Counter([*self.outputs, *chain.from_iterable([{*node.inputs} for node in self.nodes])])
 
     def walk(self) -> Iterator[Node]:
         """Every node, those in bodies too."""
@@ -234,7 +240,7 @@ class Graph:
         live, kept = set(self.outputs), []
         used: set[Symbol] = set()
         for node in reversed(self.nodes):
-            is_used = any(size.symbols <= used for size, _ in node.op.measures)
+            is_used = bool(used) and any(size.symbols <= used for size, _ in node.op.measures)
             if is_used or not live.isdisjoint(node.outputs) or node.has_effect:
                 live.update(node.inputs)
                 used.update(node.op.symbols if self.measured else ())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -28,11 +29,13 @@ class DType(Enum):
     FLOAT = "float32"
     DOUBLE = "float64"
 
+    __hash__ = object.__hash__  # that of Enum is written in Python
+
     @property
     def is_float(self) -> bool:
         return self in FLOATS
 
-    @property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
         return np.dtype(self.value)
 
@@ -62,7 +65,7 @@ class TensorType:
 
     @property
     def is_static(self) -> bool:
-        return all(isinstance(dim, int) for dim in self.shape)
+        return dims.Expr not in map(type, self.shape)
 
     def with_shape(self, shape: Shape) -> TensorType:
         return TensorType(self.dtype, shape)

@@ -42,6 +42,10 @@ class Scan(Op):
     running: int | None = None
 
     @property
+    def graphs(self) -> tuple[Graph, ...]:
+        return (self.body,) if self.prologue is None else (self.body, self.prologue)
+
+    @property
     def always_steps(self) -> bool:
         """Whether the body is sure to run."""
         return not self.early_exit and bool(dims.at_least(self.length, 1))
@@ -103,6 +107,10 @@ class Cond(Op):
     then: Graph
     otherwise: Graph
 
+    @property
+    def graphs(self) -> tuple[Graph, ...]:
+        return self.then, self.otherwise
+
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         for branch in self.graphs:
             expect(operands == (TensorType(BOOL, ()), *branch.input_types), self, *operands)
@@ -125,6 +133,10 @@ class Composite(Op):
     operands: tuple[str, ...]
     attributes: tuple[tuple[str, Any], ...]  # numbers, text, None, dims and tuples of them
     body: Graph
+
+    @property
+    def graphs(self) -> tuple[Graph, ...]:
+        return (self.body,)
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         expect(operands == self.body.input_types and len(operands) == len(self.operands), self, *operands)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias, TypeVar
 
@@ -34,12 +33,14 @@ class Rewriter:
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
         self.graph: Graph  # the old graph, or body, that holds the node in hand
-        self._uses: Counter[Value] = Counter()
+        self._uses: dict[Value, int] = {}
 
     def replay(self, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
         graph = current().claim(graph)
         new = dict(zip(graph.inputs, inputs))
-        self._uses.update({x.value: 2 for x in inputs})  # whoever passed it in may use it too
+        uses, counts = self._uses, graph.use_counts
+        for x in inputs:
+            uses[x.value] = 2  # whoever passed it in may use it too
         for node in graph.nodes:
             self.graph = graph
             operands = [new[value] for value in node.inputs]
@@ -50,7 +51,7 @@ class Rewriter:
                 node.outputs, [results] if isinstance(results, Tensor) else results, strict=True
             ):
                 new[old] = result
-                self._uses[result.value] += graph.use_count(old)
+                uses[result.value] = uses.get(result.value, 0) + counts.get(old, 0)
         return [new[value] for value in graph.outputs]
 
     def _kept(self, node: Node, operands: list[Tensor]) -> list[Tensor]:
@@ -60,13 +61,13 @@ class Rewriter:
             return [Tensor(value) for value in builder.repeat(node, values)]
         results = self.emit(node.op, operands)
         made = results[0].value.node if len(results) == 1 else None
-        if made is not None and made.op == node.op and values and not (node.op.graphs or node.has_effect):
+        if made is not None and made.op == node.op and not (node.op.graphs or node.has_effect):
             made.is_plain = all(map(_are_alike, made.inputs, values))
         return results
 
     def is_sole_use(self, x: Tensor) -> bool:
         """Whether `x` has only one user, so that the node which made it may be changed."""
-        return self._uses[x.value] <= 1
+        return self._uses.get(x.value, 0) <= 1
 
     def emit(self, op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
         match op:
@@ -113,7 +114,8 @@ def _are_alike(a: Value, b: Value) -> bool:
     """To the tracer, which looks at an operand's type, and at whether it is a constant or is broadcast."""
     if a.type is not b.type and a.type != b.type:
         return False
-    first, second = (x.node if x.node and isinstance(x.node.op, _SEEN_THROUGH) else None for x in (a, b))
+    first = a.node if a.node and isinstance(a.node.op, _SEEN_THROUGH) else None
+    second = b.node if b.node and isinstance(b.node.op, _SEEN_THROUGH) else None
     if first is None or second is None:
         return first is second
     return type(first.op) is type(second.op) and all(map(_are_alike, first.inputs, second.inputs))

@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import fields, replace
+from functools import lru_cache
 
 import numpy as np
 
 from rnnc._errors import UnsupportedError
 from rnnc._ir import dims
-from rnnc._ir.checking import check_node
+from rnnc._ir.checking import check_results
 from rnnc._ir.dims import Dim, Expr, Shape, Symbol
 from rnnc._ir.graph import Graph, Guard, Node, Op, Value
 from rnnc._ir.types import Array, TensorType, stored_elements
@@ -45,14 +46,17 @@ def current_source() -> str:
     return _source.get()
 
 
-@contextmanager
-def layer(name: str) -> Iterator[None]:
+class layer:
     """Marks the nodes made inside as coming from the user's layer `name`."""
-    token = _source.set(name)
-    try:
-        yield
-    finally:
-        _source.reset(token)
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        self._token = _source.set(self._name)
+
+    def __exit__(self, *error: object) -> None:
+        _source.reset(self._token)
 
 
 def is_known(value: Value) -> bool:
@@ -222,22 +226,24 @@ class Builder:
             self._required.add(op.guard.key)
         if op.graphs and any(scope._claimed for scope in self._scopes):
             op = op.map_sizes(lambda size: size, self._unshadowed)
-        node = Node(op, [self.adopt(value) for value in operands], current_source())
-        check_node(node)
-        for guard in op.guards(*node.input_types):
+        inputs = tuple([value if value in self._own else self.adopt(value) for value in operands])
+        is_large = isinstance(op, Constant) or op.graphs  # a cache must not keep those alive
+        types, guards = (_typed if is_large else _typed_once)(op, *[value.type for value in inputs])
+        node, key = Node(op, inputs, _source.get(), types), (op, inputs)
+        for guard in guards:
             self.sizes.require(guard, node.source, self)
         for size, limit in op.measures:
             self._claimed |= size.symbols
             self.sizes.reserve(size)
             self.sizes.limits[str(size)] = limit
             self.sizes.inner.update([str(size)] if self.is_body else [])
-        if (op, node.inputs) in self._folds:  # one array, however often a weight is transposed
-            return self._folds[op, node.inputs]
-        arrays = _folded(node, self._budget)
-        if arrays is not None:
-            self._folds[op, node.inputs] = tuple(self.emit(Constant(array))[0] for array in arrays)
-            return self._folds[op, node.inputs]
-        kept = self._nodes.setdefault((op, node.inputs), node)
+        if not isinstance(op, Constant | Broadcast | Require | Seed) and all(map(is_known, inputs)):
+            if key in self._folds:  # one array, however often a weight is transposed
+                return self._folds[key]
+            if (arrays := _folded(node, self._budget)) is not None:
+                self._folds[key] = tuple(self.emit(Constant(array))[0] for array in arrays)
+                return self._folds[key]
+        kept = self._nodes.setdefault(key, node)
         if kept is node:
             self._budget.add_node()
             if isinstance(op, Constant):
@@ -250,10 +256,12 @@ class Builder:
 
     def repeat(self, node: Node, operands: Sequence[Value]) -> tuple[Value, ...]:
         """`emit` for a plain node of a trusted graph, which needs neither checking nor folding."""
-        key = node.op, tuple([self.adopt(value) for value in operands])
-        if (kept := self._nodes.get(key)) is None:
-            kept = self._nodes[key] = Node(*key, node.source, [value.type for value in node.outputs])
+        inputs = [value if value in self._own else self.adopt(value) for value in operands]
+        copy = Node(node.op, inputs, node.source, [value.type for value in node.outputs])
+        if (kept := self._nodes.setdefault((copy.op, copy.inputs), copy)) is copy:
             kept.is_plain = True
+            if isinstance(copy.op, Constant):
+                self._budget.add_constant(copy.op)
             self._emitted.append(kept)
             self._own.update(kept.outputs)
         return kept.outputs
@@ -285,6 +293,16 @@ class Builder:
                 ]
                 stack += [(node, True), *((x, False) for x in needs if x is not None and x in waiting)]
         return ordered
+
+
+def _typed(op: Op, *operands: TensorType) -> tuple[tuple[TensorType, ...], tuple[Guard, ...]]:
+    """The types of the results, and the guards that some sizes break."""
+    types = op.infer(*operands)
+    check_results(op, types)
+    return types, tuple([guard for guard in op.guards(*operands) if not guard.verdict])
+
+
+_typed_once = lru_cache(maxsize=1 << 12)(_typed)  # layers and passes repeat the same few ops
 
 
 def guarded_symbols(guards: Iterable[Guard]) -> frozenset[Symbol]:
@@ -333,9 +351,7 @@ def _is_symbolic(item: object) -> bool:
 
 def _folded(node: Node, budget: Budget) -> list[Array] | None:
     op = node.op
-    if isinstance(op, Constant | Broadcast | Require | Seed) or op.graphs:
-        return None
-    if not all(map(is_known, node.inputs)) or any(_is_symbolic(getattr(op, x.name)) for x in fields(op)):
+    if op.graphs or any(_is_symbolic(getattr(op, x.name)) for x in fields(op)):
         return None
     arrays = [array for value in node.inputs if (array := known_array(value)) is not None]
     stored = sum(stored_elements(array).size for array in arrays)

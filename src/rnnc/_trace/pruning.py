@@ -33,7 +33,7 @@ class _Copy:
         self.new = dict(inputs)
 
     def values(self, old: Iterable[Value]) -> tuple[Value, ...]:
-        return tuple(self.new.get(value, value) for value in old)
+        return tuple([self.new.get(value, value) for value in old])
 
     def add(self, node: Node, op: Op, operands: Sequence[Value], results: Sequence[Value]) -> None:
         """`op` in place of `node`. The operands are new values, and the results are old ones."""
@@ -125,24 +125,27 @@ class _Pruner:
         live, kept = set(outputs), []
         sizes: set[Symbol] = set()
         for node in reversed(graph.nodes):
-            read = tuple(index for index, value in enumerate(node.outputs) if value in live)
-            if read or node.has_effect or any(size.symbols <= sizes for size, _ in node.op.measures):
-                op, operands, results = self._node(node, read)
-                kept.append((node, op, _chosen(node.inputs, operands), _chosen(node.outputs, results)))
-                live.update(kept[-1][2])
+            is_read = not live.isdisjoint(node.outputs)
+            if is_read or node.has_effect or any(size.symbols <= sizes for size, _ in node.op.measures):
+                op, given, made = self._node(node, live)
+                kept.append((node, op, given, made))
+                live.update(given)
                 sizes.update(op.symbols if graph.measured else ())
         copy = _Copy()
         for node, op, given, made in reversed(kept):
             copy.add(node, op, copy.values(given), made)
         return Graph(graph.inputs, tuple(copy.nodes), copy.values(outputs))
 
-    def _node(self, node: Node, read: tuple[int, ...]) -> _Smaller:
+    def _node(self, node: Node, live: set[Value]) -> tuple[Op, Sequence[Value], Sequence[Value]]:
+        """Its op, with the operands and the results that stay."""
         op = node.op
         if not (isinstance(op, Cond) or (isinstance(op, Scan) and op.prologue is None)):
-            return _Smaller(op, range(len(node.inputs)), range(len(node.outputs)))
+            return op, node.inputs, node.outputs
+        read = tuple(index for index, value in enumerate(node.outputs) if value in live)
         if (node, read) not in self._known:
             self._known[node, read] = self._cond(op, read) if isinstance(op, Cond) else self._scan(op, read)
-        return self._known[node, read]
+        smaller = self._known[node, read]
+        return smaller.op, _chosen(node.inputs, smaller.operands), _chosen(node.outputs, smaller.results)
 
     def _cond(self, op: Cond, read: Sequence[int]) -> _Smaller:
         branches = [self.graph(branch, read) for branch in op.graphs]

@@ -123,12 +123,12 @@ _CASTS = {INT: "to_int", FLOAT: "to_float", DOUBLE: "to_double"}
 
 
 def emit_all(op: Op, *operands: Tensor) -> list[Tensor]:
-    return [Tensor(value) for value in current().emit(op, *(x.value for x in operands))]
+    return [Tensor(value) for value in current().emit(op, *[x.value for x in operands])]
 
 
 def emit(op: Op, *operands: Tensor) -> Tensor:
-    (result,) = emit_all(op, *operands)
-    return result
+    (result,) = current().emit(op, *[x.value for x in operands])
+    return Tensor(result)
 
 
 def as_tensor(x: Operand | Sequence[Any], dtype: DType | None = None) -> Tensor:
@@ -197,6 +197,9 @@ def promote(*operands: Operand, among: Sequence[DType] = _WIDENING) -> list[Tens
 
     Numbers and NumPy arrays keep all their digits beside a float64 tensor, and do not make one themselves.
     """
+    types = {x.value.type.dtype if isinstance(x, Tensor) else None for x in operands}
+    if len(types) == 1 and types.pop() in among:
+        return list(operands)  # type: ignore[arg-type]
     has_double = any(isinstance(x, Tensor) and x.dtype == DOUBLE for x in operands)
     tensors = [copied(x, DOUBLE if has_double else None) for x in operands]
     widest = max(_WIDENING.index(x.dtype) for x in tensors)
@@ -213,6 +216,8 @@ def apply(function: str, *operands: Operand) -> Tensor:
     shape = broadcast_shapes(*(x.shape for x in tensors))
     # Work at the smallest shape and stretch the result, so that constants fold and nothing is repeated.
     cores = [unstretched(broadcast_to(x, shape)) for x in tensors]
+    if all(x.shape == shape for x in cores):
+        return emit(Elementwise(function), *cores)
     core = tuple(size if any(x.shape[axis] != 1 for x in cores) else 1 for axis, size in enumerate(shape))
     return broadcast_to(emit(Elementwise(function), *(broadcast_to(x, core) for x in cores)), shape)
 

@@ -174,8 +174,9 @@ def compare(name: str, difference: Dim) -> Any:
     verdict = partial(dims.equal if exact else dims.at_least, b=0)
     frames = session().frames
     if verdict(margin) is not None and frames and frames[-1].is_users:
+        names = {symbol.name for symbol in dims.symbols(margin)}
         refuse_empty_axes(
-            lambda symbol: verdict(dims.substitute(margin, {symbol: 0})) != verdict(margin),
+            lambda name: name in names and verdict(dims.substitute(margin, {name: 0})) != verdict(margin),
             placed("the model goes another way for an empty axis"),
         )
     return Test.of(Condition(margin, exact, negated=name == "ne"))

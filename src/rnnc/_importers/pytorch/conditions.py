@@ -269,7 +269,8 @@ def settled(value: Any) -> Any:
 
 def known(value: Any) -> Any:
     """`settled`, for a value that is about to matter."""
-    value = settled(value)
+    if type(value) is Either:
+        value = settled(value)
     if isinstance(value, Unknown):
         raise value.error()
     return value

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 CONTAINERS = (list, dict, set, deque)
+_EXACT = (*CONTAINERS, OrderedDict)
 
 
 class Mutable:
@@ -50,7 +51,7 @@ class Heap:
 
 def initial_contents(owner: Any) -> Any:
     """A container is of its built-in type here, so that using it runs none of the user's methods."""
-    if type(owner) in (*CONTAINERS, OrderedDict):
+    if type(owner) in _EXACT:
         return owner
     return plain_copy(owner) if isinstance(owner, CONTAINERS) else owner.initial
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+_NESTS = (tuple, list, dict)
+
 
 def is_sequence(value: Any) -> bool:
     """A tuple of any kind, or a real list: the symbolic ones are leaves."""
@@ -24,6 +26,9 @@ def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
 
 
 def leaves(tree: Any) -> list[Any]:
-    if is_sequence(tree) or isinstance(tree, dict):
-        return [leaf for item in (tree.values() if isinstance(tree, dict) else tree) for leaf in leaves(item)]
-    return [tree]
+    if not (is_sequence(tree) or isinstance(tree, dict)):
+        return [tree]
+    found = []
+    for item in tree.values() if isinstance(tree, dict) else tree:
+        found += leaves(item) if isinstance(item, _NESTS) else [item]
+    return found

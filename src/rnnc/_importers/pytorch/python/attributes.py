@@ -43,7 +43,8 @@ _LAZY = (ModuleType, torch._ops.OpOverloadPacket, torch._ops.OpOverload)  # they
 
 def lookup(kind: type, name: str, after: type | None = None) -> Any:
     """A member of a class or of its bases, or of those that follow `after`."""
-    changed, bases, is_live = session().fields, kind.__mro__, session().live is not None
+    current = session()
+    changed, bases, is_live = current.fields, kind.__mro__, current.live is not None
     for base in bases if after is None else bases[bases.index(after) + 1 :]:
         is_plain = id(base) not in changed and not (is_live and not base.__flags__ & _IMMUTABLE)
         found = base.__dict__.get(name, MISSING) if is_plain else objects.member(fields(base), name, MISSING)
@@ -129,7 +130,7 @@ def _of_stand_in(owner: Any, kind: type, name: str) -> Any:
 
 def _own(owner: Any) -> dict[str, Any] | None:
     """The container of an object's own attributes."""
-    if issubclass(type(owner), Proxy | type):
+    if issubclass(type(owner), (Proxy, type)):
         return fields(owner)
     if type_of(owner) is not type(owner):
         return None

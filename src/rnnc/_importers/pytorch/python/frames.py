@@ -35,13 +35,13 @@ EXHAUSTED = Marker("EXHAUSTED")  # what an iterator gives after its last item
 
 def bound_value(value: Any, error: type[Exception], name: str) -> Any:
     """The value of a variable, which one side of a branch may have left without one."""
-
-    def may_be_unbound(x: Any) -> bool:
-        return x is UNBOUND or (type(x) is Either and (may_be_unbound(x.then) or may_be_unbound(x.otherwise)))
-
-    if may_be_unbound(value) and (value := settled(value)) is UNBOUND:
+    if _may_be_unbound(value) and (value := settled(value)) is UNBOUND:
         raise Raised(error(f"{name!r} has no value here"))
     return value
+
+
+def _may_be_unbound(x: Any) -> bool:
+    return x is UNBOUND or (type(x) is Either and (_may_be_unbound(x.then) or _may_be_unbound(x.otherwise)))
 
 
 class Frame:

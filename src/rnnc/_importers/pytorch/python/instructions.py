@@ -151,7 +151,7 @@ def _apply(frame: Frame, what: tuple[Any, int]) -> Any:
 def _call(frame: Frame, what: tuple[int, tuple[str, ...] | None]) -> Any:
     """It has so many arguments, and the last ones have these names. None means names on the stack."""
     names = frame.stack.pop() if what[1] is None else what[1]
-    function, *args = (x for x in frame.pop(what[0] + 2) if x is not NULL)
+    function, *args = [x for x in frame.pop(what[0] + 2) if x is not NULL]
     count = len(args) - len(names)
     return session().call(function, args[:count], dict(zip(names, args[count:])))
 
