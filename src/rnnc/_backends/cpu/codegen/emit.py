@@ -18,22 +18,10 @@ from rnnc._schedule.narrow import Element
 ENTRY = "rnnc.run"
 _RUN, _POOL, _RUN_WATCHED, _WATCH, _GIVE_WAY = 0, 1, 3, 4, 5  # the words of a `Team`
 
-_FLOOR_DIVISION = """
-define internal i64 @rnnc.floordiv(i64 %a, i64 %b) alwaysinline ATTRIBUTES {
-  %zero = icmp eq i64 %b, 0
-  %divisor = select i1 %zero, i64 1, i64 %b
-  %quotient = sdiv i64 %a, %divisor
-  %rest = srem i64 %a, %divisor
-  %inexact = icmp ne i64 %rest, 0
-  %signs = xor i64 %rest, %divisor
-  %differ = icmp slt i64 %signs, 0
-  %lower = and i1 %inexact, %differ
-  %step = sext i1 %lower to i64
-  %floor = add i64 %quotient, %step
-  %result = select i1 %zero, i64 0, i64 %floor
-  ret i64 %result
-}
-"""
+# LLVM's strength reduction takes a time that grows with the square of a function's length, and gains little
+# in a loop that calls kernels. After so many of those, a function hides their counters from it.
+_MOST_REDUCED_LOOPS = 32
+_HIDDEN = 'call i64 asm "", "=r,0"(i64 {}) nounwind willreturn memory(none)'
 
 
 def emit_module(entry: ir.Function, target: Target) -> str:
@@ -45,7 +33,7 @@ def emit_module(entry: ir.Function, target: Target) -> str:
     return "\n".join([
         text,
         *instructions.definitions(text, target),
-        _FLOOR_DIVISION.replace("ATTRIBUTES", target.attributes),
+        instructions.FLOOR_DIVISION.replace("ATTRIBUTES", target.attributes),
         flags.definitions(target),
         counters.definitions(text, target),
         f"define internal void @{ENTRY}({parameters}) {target.attributes} {{",
@@ -106,7 +94,7 @@ class _Function:
         self.lines: list[str] = []
         self.stack: list[str] = []
         self.block = "start"
-        self.count = 0
+        self.count = self.calling_loops = 0
         # What each pointer, register, size and address is called at this point.
         self.names: ChainMap[object, str] = ChainMap()
         self.names.update({name: f"%p{index}" for index, name in enumerate(function.pointers)})
@@ -211,7 +199,9 @@ class _Function:
                 going = self.emit(f"and i1 {going}, {self.scalar(loop.only_while)}")
             self.do(f"br i1 {going}, label %{body}, label %{after}")
             self.begin(body)
-            self.bind(loop.counter, counter)
+            self.calling_loops += (calls := _has_calls(loop.body))
+            is_hidden = calls and self.calling_loops > _MOST_REDUCED_LOOPS
+            self.bind(loop.counter, self.emit(_HIDDEN.format(counter)) if is_hidden else counter)
             self.statements(loop.body)
             following = [self.emit(f"add nsw i64 {counter}, {step}"), *(self.names[r.name] for r in carried)]
         self.do(f"br label %{head}")
@@ -387,6 +377,10 @@ class _Function:
         for lane in range(lanes):
             element = self.emit(f"extractelement {whole} {vector}, i32 {lane}")
             self.do(f"store {type} {element}, ptr {self.beyond(pointer, self.size(lane * stride), dtype)}")
+
+
+def _has_calls(body: list[ir.Statement]) -> bool:
+    return any(type(x) is ir.Call or (isinstance(x, ir.For | ir.If) and _has_calls(x.body)) for x in body)
 
 
 def _assigned(body: list[ir.Statement]) -> Iterator[ir.Register]:

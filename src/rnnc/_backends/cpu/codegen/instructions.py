@@ -24,6 +24,23 @@ _FLOAT_INTRINSICS |= {"fma": "fmuladd"}
 _RECIPES: dict[Element, dict[str, vectors.Recipe]] = {FLOAT: maths.RECIPES, DOUBLE: doubles.RECIPES}
 _FLOAT_CASTS: dict[str, Element] = {"to_float": FLOAT, "to_double": DOUBLE}
 
+FLOOR_DIVISION = """
+define internal i64 @rnnc.floordiv(i64 %a, i64 %b) alwaysinline ATTRIBUTES {
+  %zero = icmp eq i64 %b, 0
+  %divisor = select i1 %zero, i64 1, i64 %b
+  %quotient = sdiv i64 %a, %divisor
+  %rest = srem i64 %a, %divisor
+  %inexact = icmp ne i64 %rest, 0
+  %signs = xor i64 %rest, %divisor
+  %differ = icmp slt i64 %signs, 0
+  %lower = and i1 %inexact, %differ
+  %step = sext i1 %lower to i64
+  %floor = add i64 %quotient, %step
+  %result = select i1 %zero, i64 0, i64 %floor
+  ret i64 %result
+}
+"""
+
 
 def vector_type(dtype: Element, lanes: int) -> str:
     return f"<{lanes} x {SCALARS[dtype]}>"
