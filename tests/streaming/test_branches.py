@@ -69,6 +69,18 @@ def test_a_first_chunk_that_takes_another_side_is_refused(function, least):
     assert_streams(function, [least, 1, 3, 1], stream)
 
 
+def test_what_only_a_single_step_needs_of_the_batch_does_not_hold_a_stream_up():
+    def shifted(m, x):
+        """As in Transformers' RWKV, one step broadcasts its state wrongly unless there is one row."""
+        before = x.new_ones(len(x), 3) if x.size(1) == 1 else torch.nn.functional.pad(x, (0, 0, 1, -1))
+        return m.gru(x + (x + before).tanh())[0]
+
+    stream = stream_of(shifted)
+    with pytest.raises(rnnc.InputError, match="to be at least 2 in all"):
+        stream(X[:, :1])
+    assert_streams(shifted, [2, 1, 3], stream)
+
+
 def test_a_stream_keeps_the_short_side_if_only_that_streams():
     stream = stream_of(models.last_twenty)
     assert_streams(models.last_twenty, [1, 18, 1], stream)

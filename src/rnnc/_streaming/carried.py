@@ -12,6 +12,7 @@ from rnnc._errors import InputError, UnsupportedError
 from rnnc._ir import dims
 from rnnc._ir.binding import substituted
 from rnnc._ir.dims import Expr
+from rnnc._ir.facts import Facts
 from rnnc._ir.graph import Graph, Guard, Value
 from rnnc._ir.program import Branch, Port, Program, changes_an_object, padded_ports, returned_part
 from rnnc._ir.types import TensorType
@@ -85,7 +86,8 @@ def _along(program: Program, time: Expr, batch_axis: AxisChoice, rows: int | Non
 def _stepped(side: Side, time: Expr, batch_axis: AxisChoice) -> Streamed:
     program, old = side.program, side.program.graph
     batch = find_batch(program, batch_axis, range(len(old.inputs)), time)
-    timed = [guard for guard in program.guards if time.symbols <= dims.symbols(guard.left - guard.right)]
+    needs = _untied(side, time)
+    timed = [guard for guard in needs if time.symbols <= dims.symbols(guard.left - guard.right)]
     sizes = Sizes(trusting=True)
     sizes.reserve(*(node.op.size for node in old.nodes if isinstance(node.op, Measure)))
     with Builder(sizes).active() as builder:
@@ -112,10 +114,24 @@ def _stepped(side: Side, time: Expr, batch_axis: AxisChoice) -> Streamed:
         if any(mentions(node.op, phase) for node in graph.nodes):
             clock = counts.clock_of(step.unsteady, next(iter(step.unsteady.values())))
             graph = replace(graph, inputs=(*graph.inputs, builder.input(TensorType(t.BOOL, (phase,)))))
-    guards = tuple(guard for guard in program.guards if guard not in timed) + _bounds(graph, phase)
+    guards = tuple(guard for guard in needs if guard not in timed) + _bounds(graph, phase)
     names = [state.name for state in step.states]
     joins, stepped = tuple(map(_join, items, old.output_types)), _with_ports(program, graph, guards, names)
     return Streamed(stepped, batch.size, rows, time, clock, side.guards, joins)
+
+
+def _untied(side: Side, time: Expr) -> list[Guard]:
+    """The program's guards. One that ties the length to another size may do so only on another side."""
+    facts, guards = Facts({}), []
+    for guard in side.guards:
+        facts = facts.assuming(*guard.key)
+    for guard in side.program.guards:
+        if side.guards and time.symbols < dims.symbols(guard.left - guard.right):
+            guard = replace(guard, left=facts.simplified(guard.left), right=facts.simplified(guard.right))
+            if guard.verdict:
+                continue
+        guards.append(guard)
+    return guards
 
 
 def _join(item: Item, type: TensorType) -> Join | None:
