@@ -1,13 +1,18 @@
-"""A step of a deep model with a cache is captured in few runs, and keeps simple sizes."""
+"""A deep model is captured in few runs, keeps simple sizes, and does not hold LLVM up."""
 
 from dataclasses import dataclass
 
 import torch
 from helpers import assert_close
 from torch import nn
+from torch_helpers import imported
 
 import rnnc
+from rnnc._backends.cpu import targets
+from rnnc._backends.cpu.backend import Cpu
+from rnnc._backends.cpu.codegen import llvm
 from rnnc._importers.pytorch import importer
+from rnnc._reference import interpret
 
 
 @dataclass
@@ -54,3 +59,37 @@ def test_a_field_that_only_the_other_path_reads_costs_no_whole_capture(monkeypat
         ours, theirs = arguments(*shape), arguments(*shape)
         assert_close(engine(*ours), model(*theirs))
         assert_close(ours[1][2].frames, theirs[1][2].frames)
+
+
+class Cells(nn.ModuleList):
+    def forward(self, x, states, history):
+        for cell, state in zip(self, states):
+            x = cell(x, state)
+            x = x + state
+        return x + history.sum(0)
+
+
+def test_a_deep_model_settles_the_axes_of_all_its_states_in_one_run(monkeypatch):
+    runs, call = [], importer._Importer._called
+    monkeypatch.setattr(importer._Importer, "_called", lambda *args: runs.append(1) or call(*args))
+    model = Cells(nn.GRUCell(4, 4) for _ in range(6)).requires_grad_(False)
+    example = torch.randn(2, 4), [torch.randn(2, 4) for _ in model], torch.randn(2, 4)
+    usual, count = imported(model, example), len(runs)
+    monkeypatch.setattr("rnnc._importers.pytorch.restarts._MOST_WASTED", 0)
+    program = imported(model, example)
+    assert len(runs) - count <= 4 < count
+    assert program.graph.input_types == usual.graph.input_types
+    x, states, history = torch.randn(3, 4), [torch.randn(3, 4) for _ in model], torch.randn(5, 4)
+    (y,) = interpret(program, *(z.numpy() for z in (x, *states, history)))
+    assert_close(y, model(x, states, history))
+
+
+def test_a_function_with_many_loops_hides_their_counters(monkeypatch):
+    monkeypatch.setattr("rnnc._backends.cpu.codegen.emit._MOST_REDUCED_LOOPS", 1)
+    model, x = nn.RNN(3, 5, 2, bidirectional=True).requires_grad_(False), torch.randn(7, 2, 3)
+    program = imported(model, (x,))
+    assert_close(rnnc.Engine(program, 1)(x)[0], model(x)[0])
+    other = Cpu(targets.named("neon"))
+    text = other.llvm_text(program, other.lowered(program, 1))
+    assert 'asm ""' in text
+    assert llvm.compile_object(text, other.target)

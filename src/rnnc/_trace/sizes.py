@@ -59,6 +59,8 @@ class Sizes:
         self.limits: dict[str, Dim] = {}  # of each measured symbol
         self.inner: set[str] = set()  # the symbols that are measured inside a body
         self.proves: Callable[[Dim], bool] = lambda _: False  # that a size is not negative on this path
+        # An importer may take an equality in hand, so as to settle many axes with one restart.
+        self.postpones: Callable[[Dim, str], bool] = lambda difference, reason: False
         self.is_conditional = False
         self._names = set(free)
 
@@ -126,7 +128,7 @@ class Sizes:
         if not guard.exact and (difference, False) in self.guards:
             return
         reason = placed(guard.reason, source)
-        if guard.exact:
+        if guard.exact and not self.postpones(difference, reason):
             self.refine(difference, reason)
         self.guards.setdefault((difference, guard.exact), replace(guard, reason=reason))
 

@@ -114,13 +114,14 @@ class _Importer:
         """Calls the model, or a function in its place. Gives the results that the engine is to have."""
         current = session()
         try:
-            self._results = self._called(forward)
+            with self._tracing.gathering():
+                self._results = self._called(forward)
         except IrregularLoopError as error:
+            if self._tracing.equalities:
+                raise Restart from None
             if not works_when_longer(self._model, self._arguments, self._tracing.types, error.count):
                 t.fix(error.count, "the model has no more steps")
             raise
-        finally:
-            self._tracing.equalities = current.outermost.equalities
         if self._tracing.equalities:
             raise Restart
         layers = dict.fromkeys(self._layer_names.values(), UNBOUND) | realised(current.layer_results)

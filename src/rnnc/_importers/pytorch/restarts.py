@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from rnnc import _trace as t
 from rnnc._errors import UnsupportedError
 from rnnc._importers.pytorch.layouts import without_guesses
-from rnnc._importers.pytorch.session import CaptureState, Restart
+from rnnc._importers.pytorch.scopes import scope
+from rnnc._importers.pytorch.session import CaptureState, Restart, session
 from rnnc._ir import dims
 from rnnc._ir.dims import Dim
 from rnnc._ir.graph import Graph, Guard, Value
@@ -15,6 +17,9 @@ from rnnc._ir.types import TensorType
 from rnnc._trace import Tensor
 from rnnc._trace.builder import current
 from rnnc._trace.pruning import without_unused
+from rnnc._trace.sizes import Refinement
+
+_MOST_WASTED = 5000
 
 
 class Tracing:
@@ -30,6 +35,26 @@ class Tracing:
         self.capture, self.types, self.hints, self._keep = capture, types, dict(hints), list(keep)
         self.equalities: list[tuple[Dim, str]] = []  # that the branches of the last run needed
         self.late_inputs: list[Value] = []  # that a run makes as it goes
+        self._wasted = 0  # ticks of the session's clock, in the runs that settled one axis each
+
+    @contextmanager
+    def gathering(self) -> Iterator[None]:
+        """For a call of the model. If it leaves `equalities`, its results are no use and it must restart.
+
+        An axis is usually settled at once. A deep model with a state for each layer would then run its first
+        layers again for every later one, so after a while a call goes on to its end, and settles them all.
+        """
+        running, sizes = session(), current().sizes
+        usual = sizes.postpones
+        if self._wasted > _MOST_WASTED:
+            sizes.postpones = _postponed
+        try:
+            yield
+        except Refinement:
+            self._wasted += running.clock
+            raise
+        finally:
+            self.equalities, sizes.postpones = running.outermost.equalities, usual
 
     def trace(self, run: Callable[..., Sequence[Tensor]]) -> tuple[Graph, tuple[Guard, ...]]:
         capture, first_error = self.capture, None
@@ -75,3 +100,10 @@ class Tracing:
 
     def _substitute(self, values: Mapping[str, Dim]) -> None:
         self.equalities = [(dims.substitute(difference, values), why) for difference, why in self.equalities]
+
+
+def _postponed(difference: Dim, reason: str) -> bool:
+    if is_noted := session().outermost.notes_equality(difference, reason):
+        for each in scope().chain():  # lest the model's tests of these sizes go both ways
+            each.facts = each.facts.assuming(difference, exact=True)
+    return is_noted

@@ -34,7 +34,7 @@ class Scope:
         self.enclosed: dict[Value, Tensor] = {}  # see `rounding.in_double`
         self.natives: set[int] = set()  # the ids of the NumPy arrays and generators that were made here
         self.tested: frozenset[Symbol] = parent.tested if parent else frozenset()  # by the branches round it
-        self.equalities: list[tuple[Dim, str]] = parent.equalities if parent else []  # see `add_requirement`
+        self.equalities: list[tuple[Dim, str]] = parent.equalities if parent else []  # see `notes_equality`
         self.limits: dict[str, Dim] = {}  # of the symbols that are defined here
         self.originals: dict[Value, Value] = parent.originals if parent else {}  # of each captured value
 
@@ -78,6 +78,17 @@ class Scope:
             facts = facts.assuming(margin, is_exact)
         return size if facts.proves(size) else dims.maximum(size, 0)
 
+    def notes_equality(self, difference: Dim, reason: str) -> bool:
+        """Input axes that must be equal here are one axis everywhere, unless they decide whether this runs.
+
+        The importer unites them all at once, since each such change makes the trace start again.
+        """
+        sizes, symbols = self.builder.sizes, dims.symbols(difference)
+        is_free = all(x.name in sizes.free for x in symbols) and symbols.isdisjoint(self.tested)
+        if is_noted := is_free and _settles_an_axis(difference) and sizes.hint(difference) == 0:
+            self.equalities.append((difference, reason))
+        return is_noted
+
     def home(self, x: Tensor, limit: Dim) -> Scope:
         """Where to measure `x`. A loop leaves that to the scope round it if it can."""
         return self
@@ -104,15 +115,8 @@ class InnerBuilder(Builder):
         return self.emit_here(op, *operands)
 
     def add_requirement(self, guard: Guard) -> None:
-        """Input axes that must be equal here are one axis everywhere, unless they decide whether this runs.
-
-        The importer unites them all at once, since each such change makes the trace start again.
-        """
-        difference, sizes = guard.left - guard.right, self.sizes
-        symbols = dims.symbols(difference)
-        is_free = all(x.name in sizes.free for x in symbols) and symbols.isdisjoint(self.owner.tested)
-        if guard.exact and is_free and _settles_an_axis(difference) and sizes.hint(difference) == 0:
-            self.owner.equalities.append((difference, guard.reason))
+        if guard.exact:
+            self.owner.notes_equality(guard.left - guard.right, guard.reason)
         super().add_requirement(guard)
 
     def emit_here(self, op: Op, *operands: Value) -> tuple[Value, ...]:
