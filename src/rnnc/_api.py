@@ -3,13 +3,14 @@
 import errno
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, get_args
 
 from rnnc import _archive
 from rnnc._analysis.draws import samples
 from rnnc._backends import DEFAULT_DEVICE, backend_for
+from rnnc._backends.building import offering
 from rnnc._errors import InputError, UnsupportedError
 from rnnc._host import fork_safety
 from rnnc._host.garbage import collected_rarely
@@ -29,7 +30,7 @@ from rnnc._runtime.engine import Engine
 from rnnc._trace.pruning import without_unused
 from rnnc._verify.frameworks import is_live
 from rnnc._verify.generators import Generators
-from rnnc._verify.selfcheck import check_capture
+from rnnc._verify.selfcheck import CaptureCheck
 
 PRECISIONS: dict[str, Precision | None] = {"float32": None} | {name: name for name in get_args(Precision)}
 
@@ -80,14 +81,21 @@ def compile(
     with Generators(is_live(model)) as generators, collected_rarely():
         with borrowed_weights(device == DEFAULT_DEVICE):
             program = import_program(model, example, pin=pin, outputs=outputs, state=state, shapes=shapes)
+        checker = CaptureCheck(model, checked_options(example, shapes, pin, outputs), program)
+        is_checked, watch = check and is_live(model), ExitStack()
+
+        def run_model() -> None:
+            watch.close()
+            checker.run_model()
+
         with _within_means():
-            with generators.watching():
+            with watch, offering(run_model if is_checked else None):
+                watch.enter_context(generators.watching())
                 rounded = program if narrow is None else round_weights(program, narrow)
                 engine = Engine(rounded, threads, _device=device)
-            if check and is_live(model):
+            if is_checked:
                 # A GPU would choose and compile its plans for each of the sizes that are tried.
-                stand_in = engine if device == DEFAULT_DEVICE else Engine(rounded, threads)
-                check_capture(model, checked_options(example, shapes, pin, outputs), program, stand_in)
+                checker.judge(engine if device == DEFAULT_DEVICE else Engine(rounded, threads))
             for store in stores_of(rounded.graph):
                 store.detach()
     return engine

@@ -1,5 +1,7 @@
 """The self-check of a large model copies no weight and stays cheap, and it still finds faults."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from torch import nn
 from verify.planted import Opaque
 
 import rnnc
+from rnnc._backends.cpu import backend
 from rnnc._importers.pytorch import sharing
 from rnnc._verify import selfcheck
 
@@ -44,6 +47,23 @@ FAULTS = {
 def test_a_fault_is_refused(name):
     with pytest.raises(rnnc.UnsupportedError, match="differs from PyTorch"):
         rnnc.compile(wide(FAULTS[name]), torch.randn(2, 6, 8))
+
+
+def test_the_model_runs_while_the_code_is_compiled(monkeypatch):
+    def drawing(x):
+        random.random()
+        return x
+
+    monkeypatch.setattr(backend, "_LEAST_BYTES_FOR_A_THREAD", 0)
+    monkeypatch.setattr(backend.SYSTEM, "processors", lambda: 2)
+    monkeypatch.delattr(selfcheck, "_example")  # which only a later run needs
+    before, x = random.getstate(), torch.randn(2, 6, 8)
+    rnnc.compile(wide(drawing), x, threads=1)
+    assert random.getstate() == before
+    with pytest.raises(rnnc.UnsupportedError, match=r"differs from PyTorch.*input\[1, 64, 8\]"):
+        rnnc.compile(wide(lambda x: x + (x.size(1) > 6)), x, threads=1)
+    with pytest.warns(UserWarning, match="not checked"):
+        rnnc.compile(wide(lambda x: 1 / 0), x, threads=1)
 
 
 def test_a_few_near_misses_cost_no_run_in_float64(monkeypatch):

@@ -18,7 +18,7 @@ from rnnc import _trace as t
 from rnnc._api import import_program
 from rnnc._backends.cpu.backend import backend_named
 from rnnc._backends.cpu.weights import Panels
-from rnnc._host import narrow_weights
+from rnnc._host.narrow_weights import NarrowWeights
 from rnnc._ir.types import FLOAT, INT
 from rnnc._ops import Constant
 from rnnc._ops.sources import stores_of
@@ -123,13 +123,13 @@ def test_an_engine_outlives_changes_to_its_model(precision):
 
 @pytest.mark.parametrize("precision", ["int8", "float16", "bfloat16"])
 def test_rounded_weights_are_widened_one_at_a_time(tmp_path, monkeypatch, precision):
-    widened, most, allocate = weakref.WeakValueDictionary(), [], narrow_weights.returnable_bytes
+    widened, most, restore = weakref.WeakValueDictionary(), [], NarrowWeights._restored
 
-    def counted(size):
+    def counted(self):
         most.append(len(widened))
-        return widened.setdefault(len(most), allocate(size))
+        return widened.setdefault(len(most), restore(self))
 
-    monkeypatch.setattr(narrow_weights, "returnable_bytes", counted)
+    monkeypatch.setattr(NarrowWeights, "_restored", counted)
     monkeypatch.setattr("rnnc._ir.stores._MOST_RESTORED", 0)
     model, x = nn.Sequential(*(nn.Linear(300, 300) for _ in range(5))), torch.randn(3, 300)
     engine = rnnc.compile(model, (x,), precision=precision, check=False)

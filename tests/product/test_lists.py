@@ -14,7 +14,7 @@ from rnnc import _archive
 from rnnc import _trace as t
 from rnnc._importers.options import Options
 from rnnc._ir.program import Branch, Cut, Fixed, Listed, Number
-from rnnc._verify.selfcheck import check_capture
+from rnnc._verify.selfcheck import CaptureCheck
 
 RESULTS = Branch(
     "tuple",
@@ -63,10 +63,10 @@ def test_lists_end_where_their_counts_say(engine, kind):
 def test_verify_and_the_check_ignore_the_padding_and_nothing_else(engine):
     options = Options((torch.randn(3, 5),))
     assert rnnc.verify(Heads(), engine).ok
-    check_capture(Heads(), options, engine._program, engine)
+    CaptureCheck(Heads(), options, engine._program).judge(engine)
     assert {row.output for row in rnnc.verify(Heads(3), engine, options.example).rows if not row.ok} == {"y3"}
     with pytest.raises(rnnc.UnsupportedError, match="output 'y3'"):
-        check_capture(Heads(3), options, engine._program, engine)
+        CaptureCheck(Heads(3), options, engine._program).judge(engine)
 
 
 def test_what_cannot_give_a_list_says_so(engine):

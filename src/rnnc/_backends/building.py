@@ -5,6 +5,9 @@ import json
 import os
 import time
 from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -37,6 +40,25 @@ class Image:
     weights: Array  # bytes, laid out as the code reads them
     manifest: tuple[Any, ...]  # what loading must know: numbers, text, sizes, ops and tuples of them
     borrowed: tuple[Array, ...] = ()  # other images' weights that it reads, which ties it to this process
+
+
+# What the caller will do after the build. A back end may do it sooner, while it waits for other threads.
+_spare_work: ContextVar[Callable[[], None] | None] = ContextVar("spare_work", default=None)
+
+
+@contextmanager
+def offering(work: Callable[[], None] | None) -> Iterator[None]:
+    token = _spare_work.set(work)
+    try:
+        yield
+    finally:
+        _spare_work.reset(token)
+
+
+def do_spare_work() -> None:
+    if (work := _spare_work.get()) is not None:
+        _spare_work.set(None)
+        work()
 
 
 @fork_safety.delayed()

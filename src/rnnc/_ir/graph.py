@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain
 from typing import Any, Protocol, Self, TypeAlias
 
@@ -272,6 +272,7 @@ class Graph:
         Measures and ops with an effect stay as they are: the caller reads their sizes too.
         """
 
+        @cache
         def renamed_type(type: TensorType) -> TensorType:
             return type.with_shape(tuple(map(change, type.shape)))
 

@@ -13,6 +13,7 @@ import numpy as np
 from rnnc import _ops as ops
 from rnnc._ir import dims
 from rnnc._ir.graph import Graph, Node
+from rnnc._ir.stores import in_memory_order
 from rnnc._ir.types import Array, stored_elements
 
 _MOVES = (ops.Broadcast, ops.Reshape, ops.Transpose, ops.Slice, ops.Concat, ops.Pad)
@@ -70,7 +71,7 @@ def _result(node: Node, operands: list[_Size], found: dict[Node, float]) -> _Siz
 
 
 def typical_size(array: Array) -> float:
-    stored = stored_elements(array)
-    sample = stored.flat[:: stored.size // _SAMPLE | 1].astype(np.float64)
+    stored = in_memory_order(stored_elements(array)).reshape(-1)
+    sample = stored[:: stored.size // _SAMPLE | 1].astype(np.float64)
     sample = sample[np.abs(sample) < 1e30]  # the rest are masks
     return math.sqrt(np.square(sample).sum() / max(sample.size, 1))

@@ -9,14 +9,15 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from rnnc._errors import InputError, RnncError, UnsupportedError
 from rnnc._importers.options import Options
 from rnnc._ir import dims
-from rnnc._ir.binding import evaluated
+from rnnc._ir.binding import bind_sizes, evaluated
 from rnnc._ir.program import Program
 from rnnc._ir.types import Array
 from rnnc._ops import Constant
@@ -24,13 +25,15 @@ from rnnc._runtime.engine import Engine
 from rnnc._verify import distances, streams
 from rnnc._verify.drift import TOLERANCES, least_tolerance
 from rnnc._verify.explaining import explain
-from rnnc._verify.frameworks import SourceError, live_framework
+from rnnc._verify.frameworks import Framework, SourceError, live_framework
 from rnnc._verify.frameworks.base import running_source
 from rnnc._verify.judging import Comparison, Judge
 from rnnc._verify.pair import Pair, Trial
 from rnnc._verify.rough import RoughJudge
 from rnnc._verify.rounding import NoisyInterpreter
-from rnnc._verify.samples import Feeds
+from rnnc._verify.samples import Feeds, Sampler
+
+_Outcome: TypeAlias = list[Array] | SourceError  # of a run of the model
 
 _TOLERANCE = 1e-3  # this looks for a wrong graph; `verify` looks closer
 _FLAT_TOLERANCE = 1e-5  # of an output's largest magnitude
@@ -44,23 +47,77 @@ _MOST_INTERPRETED = 1 << 24  # weights, beyond which a few near misses are not w
 _quiet = threading.RLock()  # warning filters belong to the whole process
 
 
-def check_capture(model: Any, options: Options, program: Program, engine: Engine) -> None:
-    """Raises `UnsupportedError` if a live model differs from `program`, which `engine` runs."""
-    try:
-        # The model may warn of sizes that the user never gave it.
-        with _quiet, warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+class CaptureCheck:
+    """A live model, and the `program` that has just been imported from it."""
+
+    def __init__(self, model: Any, options: Options, program: Program) -> None:
+        self._model, self._options, self._program = model, options, program
+        self._early: list[tuple[Feeds, _Outcome | None]] = []
+
+    def run_model(self) -> None:
+        """Does the model's half ahead of time, if that needs no engine. It need not be called."""
+        with _quietly(), suppress(SourceError):
+            example = self._framework.example
+            if example is not None and not any(port.is_memory for port in self._program.inputs):
+                runs = _inputs(self._program, Sampler(self._program), example)
+                self._early = [(feeds, self._outcome(feeds)) for feeds in runs]
+
+    def judge(self, engine: Engine) -> None:
+        """Raises `UnsupportedError` if the model differs from the program, which `engine` runs."""
+        program = self._program
+        try:
+            with _quietly():
+                tolerances = [max(_TOLERANCE, least_tolerance(program))] * len(program.outputs)
+                pair = Pair(self._framework, engine._with_every_axis(), program, tolerances)
+                doubts = list(_judge(pair, self._trials(pair)))
+        except SourceError as error:
+            doubts = [
+                f"the engine was not checked, since the model itself did not run ({error}); "
+                "pass check=False if that is expected"
+            ]
+        if doubts:
+            warnings.warn(doubts[0], stacklevel=3)
+
+    @cached_property
+    def _framework(self) -> Framework:
+        with _as_source_error():
+            return live_framework(self._model, self._program, self._options)
+
+    def _outcome(self, feeds: Feeds) -> _Outcome:
+        try:
             with _as_source_error():
-                framework = live_framework(model, program, options)
-            tolerances = [max(_TOLERANCE, least_tolerance(program))] * len(program.outputs)
-            pair = Pair(framework, engine._with_every_axis(), program, tolerances)
-            doubts = list(_judge(pair, _trials(pair, options)))
-    except SourceError as error:
-        doubts = [
-            f"the engine was not checked, since the model itself did not run ({error}); "
-            "pass check=False if that is expected"
-        ]
-    if doubts:
-        warnings.warn(doubts[0], stacklevel=3)
+                return self._framework.run(feeds)
+        except SourceError as error:
+            return error
+
+    def _trials(self, pair: Pair) -> list[Trial]:
+        """The runs that both sides take. Raises `SourceError` if the model takes none."""
+        trials, refusals, runs = [], [], self._early
+        if not runs and (example := _example(pair, self._options)) is not None:
+            runs = [(feeds, None) for feeds in _inputs(pair.program, pair.sampler, example)]
+        for number, (feeds, early) in enumerate(runs):
+            if isinstance(got := pair.engine_results(feeds), str):
+                continue  # a call that the engine refuses gives no wrong number
+            if isinstance(expected := self._outcome(feeds) if early is None else early, SourceError):
+                refusals.append(expected)
+                continue
+            if number:  # generated inputs may lie outside the model's domain
+                expected = list(map(_where_finite, expected, got))
+            shapes = ", ".join(f"{name}{list(x.shape)}" for name, x in feeds.items())
+            trials.append(pair.without_randomness(Trial(shapes, feeds, expected, got)))
+        if refusals and not trials:
+            raise refusals[0]
+        if trials and pair.has_memory and not any(pair.drawn):
+            stream = streams.run_chunks(pair, [trials[min(1, len(trials) - 1)].feeds] * _CALLS)
+            trials += [] if isinstance(stream.got, str) else [stream]
+        return trials
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The model may warn of sizes that the user never gave it."""
+    with _quiet, warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        yield
 
 
 @contextmanager
@@ -71,30 +128,6 @@ def _as_source_error() -> Iterator[None]:
             yield
     except RnncError as error:
         raise SourceError(str(error)) from error
-
-
-def _trials(pair: Pair, options: Options) -> list[Trial]:
-    """The runs that both sides take. Raises `SourceError` if the model takes none."""
-    trials, refusals = [], []
-    for number, feeds in enumerate(_inputs(pair, options)):
-        if isinstance(got := pair.engine_results(feeds), str):
-            continue  # a call that the engine refuses gives no wrong number
-        try:
-            with _as_source_error():
-                expected = pair.framework.run(feeds)
-        except SourceError as error:
-            refusals.append(error)
-            continue
-        if number:  # generated inputs may lie outside the model's domain
-            expected = list(map(_where_finite, expected, got))
-        shapes = ", ".join(f"{name}{list(x.shape)}" for name, x in feeds.items())
-        trials.append(pair.without_randomness(Trial(shapes, feeds, expected, got)))
-    if refusals and not trials:
-        raise refusals[0]
-    if trials and pair.has_memory and not any(pair.drawn):
-        stream = streams.run_chunks(pair, [trials[min(1, len(trials) - 1)].feeds] * _CALLS)
-        trials += [] if isinstance(stream.got, str) else [stream]
-    return trials
 
 
 def _judge(pair: Pair, trials: list[Trial]) -> Iterator[str]:
@@ -172,22 +205,26 @@ def _nearer(exact: Array, got: Array, expected: Array) -> Array:
     return np.where(distances.differences(got, expected) < distances.differences(exact, expected), got, exact)
 
 
-def _inputs(pair: Pair, options: Options) -> Iterator[Feeds]:
-    """The example first. Then several rows of a few steps, one step, and one longer row."""
+def _example(pair: Pair, options: Options) -> Feeds | None:
     sampler, example = pair.sampler, pair.framework.example
     if example is None and options.example is not None:
         with suppress(RnncError):  # it may hold only some of the inputs
             example = pair.feeds_of(options.example)
     if example is None:
         if (sizes := sampler.nearest(sampler.wanted(2, 7, 4))) is None:
-            return
+            return None
         example = sampler.feeds(sizes, 1)
     if pair.has_memory:
         with suppress(RnncError):
             example = pair.feeds_of(example)
+    return example
+
+
+def _inputs(program: Program, sampler: Sampler, example: Feeds) -> Iterator[Feeds]:
+    """The example first. Then several rows of a few steps, one step, and one longer row."""
     yield example
     try:
-        seen = [own := pair.sizes_of(example)]
+        seen = [own := bind_sizes(program, [x.shape for x in example.values()])]
     except InputError:
         return
     lengths = [name for name in own if name != sampler.batch]
@@ -201,7 +238,7 @@ def _inputs(pair: Pair, options: Options) -> Iterator[Feeds]:
         return sampler.nearest(wanted)
 
     # A large model is slow to run, so it skips the runs that are much like its example.
-    is_large = _is_large(pair.program)
+    is_large = _is_large(program)
     small = _SMALL[1:] if is_large and min(own.values(), default=1) > 1 else _SMALL
     plan = [resized(rows, dict.fromkeys(lengths, steps)) for rows, steps in small]
     for least in (0,) if is_large else (_LONGER, 0):

@@ -1,12 +1,12 @@
 """The CPU as a back end: its passes, the loop IR, LLVM and the loader, in that order."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
-from rnnc._backends.building import Image, ImageBackend
+from rnnc._backends.building import Image, ImageBackend, do_spare_work
 from rnnc._backends.cpu import bridge, pool, targets
 from rnnc._backends.cpu.codegen import llvm
 from rnnc._backends.cpu.codegen.emit import emit_module
@@ -22,6 +22,8 @@ from rnnc._host.systems import SYSTEM
 from rnnc._ir.dims import Dim, Expr
 from rnnc._ir.graph import Graph
 from rnnc._ir.program import Program
+
+T = TypeVar("T")
 
 _LEAST_BYTES_FOR_A_THREAD = 32 << 20
 
@@ -71,8 +73,16 @@ class Cpu(ImageBackend):
 
     def image_of(self, program: Program, module: Module) -> Image:
         weights, report = weight_bytes(module.weights.bytes), module.report
-        with _meanwhile(partial(module.weights.fill, weights), len(weights) >= _LEAST_BYTES_FOR_A_THREAD):
-            code = llvm.cached_object(self.llvm_text(program, module), self.target)
+        with ThreadPoolExecutor(2) as executor:  # LLVM, NumPy and PyTorch all let go of Python's lock
+            pays = len(weights) >= _LEAST_BYTES_FOR_A_THREAD and SYSTEM.processors() > 1
+            threads = executor if pays else None
+            filled = _started(threads, partial(module.weights.fill, weights))
+            text = self.llvm_text(program, module)
+            compiled = _started(threads, partial(llvm.cached_object, text, self.target))
+            if pays:
+                do_spare_work()
+            code = compiled()
+            filled()
         manifest = Manifest(
             tuple(map(str, module.entry.sizes)),
             module.workspace,
@@ -85,16 +95,12 @@ class Cpu(ImageBackend):
         return Image(code, weights, manifest, tuple(module.weights.borrowed.values()))
 
 
-@contextmanager
-def _meanwhile(work: Callable[[], None], in_thread: bool) -> Iterator[None]:
-    """LLVM and NumPy both let go of Python's lock, so they can run side by side."""
-    with ThreadPoolExecutor(1) as executor:
-        try:
-            finish = executor.submit(work).result if in_thread and SYSTEM.processors() > 1 else work
-        except RuntimeError:  # the main thread has ended, or the process may have no more threads
-            finish = work
-        yield
-        finish()
+def _started(threads: ThreadPoolExecutor | None, work: Callable[[], T]) -> Callable[[], T]:
+    """What gives the result. Without a thread, the work waits for that."""
+    try:
+        return work if threads is None else threads.submit(work).result
+    except RuntimeError:  # the main thread has ended, or the process may have no more threads
+        return work
 
 
 def backend_named(name: str = "cpu") -> Cpu:

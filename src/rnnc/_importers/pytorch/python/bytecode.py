@@ -9,7 +9,7 @@ from __future__ import annotations
 import dis
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
@@ -44,10 +44,13 @@ class Instruction:
         return f"{self.op} {self.argument!r}"
 
 
-def successors(instruction: Instruction, handlers: bool = True) -> Iterator[Instruction]:
-    yield from (x for x in (instruction.next, instruction.jump) if x is not None)
+def successors(instruction: Instruction, handlers: bool = True) -> list[Instruction]:
+    found = [] if instruction.next is None else [instruction.next]
+    if instruction.jump is not None:
+        found.append(instruction.jump)
     if handlers and instruction.handler is not None:
-        yield instruction.handler.start
+        found.append(instruction.handler.start)
+    return found
 
 
 def reachable(first: Instruction) -> list[Instruction]:
@@ -61,7 +64,8 @@ def reachable(first: Instruction) -> list[Instruction]:
 
 
 def redirect(instruction: Instruction, change: Callable[[Instruction], Instruction]) -> None:
-    instruction.next, instruction.jump = (x and change(x) for x in (instruction.next, instruction.jump))
+    instruction.next = instruction.next and change(instruction.next)
+    instruction.jump = instruction.jump and change(instruction.jump)
     if instruction.handler is not None:
         instruction.handler = instruction.handler._replace(start=change(instruction.handler.start))
 
@@ -127,6 +131,8 @@ def _is_needless_bool(instruction: Instruction) -> bool:
 
 def _without(is_needless: Callable[[Instruction], bool], first: Instruction) -> Instruction:
     def skip(instruction: Instruction) -> Instruction:
+        if not is_needless(instruction):
+            return instruction
         seen = set()
         while is_needless(instruction) and instruction not in seen:  # `while True: pass` must stay a loop
             seen.add(instruction)

@@ -51,7 +51,7 @@ def _flow(code: CodeType, filename: str, lines: bytes) -> Flow:
 def _back_edges(first: Instruction) -> dict[Instruction, list[Instruction]]:
     """For the header of each loop, the instructions that jump back to it."""
     sources: dict[Instruction, list[Instruction]] = {}
-    path, done = {first: successors(first)}, set()
+    path, done = {first: iter(successors(first))}, set()
     while path:
         instruction, following = next(reversed(path.items()))
         if (target := next(following, None)) is None:
@@ -59,7 +59,7 @@ def _back_edges(first: Instruction) -> dict[Instruction, list[Instruction]]:
         elif target in path:
             sources.setdefault(target, []).append(instruction)
         elif target not in done:
-            path[target] = successors(target)
+            path[target] = iter(successors(target))
     return sources
 
 
@@ -111,7 +111,7 @@ def _ordered(first: Instruction, loops: list[Loop]) -> list[Instruction]:
         if instruction in latches:
             begun.pop()
             continue
-        for following in reversed([*successors(instruction)]):
+        for following in reversed(successors(instruction)):
             waiting[following] -= 1
             if not waiting[following]:
                 ready.append(following)
