@@ -26,6 +26,14 @@ def scattered(x):
     return t.scatter(-abs(x), t.as_tensor(np.array([1])), x[:1])
 
 
+def after_a_branch(x, order):
+    sides = [
+        lambda: [t.max(x, 1, keepdims=True)],
+        lambda: [t.min(t.tanh(x) @ weights(8, 8) - 200, 1, keepdims=True)],
+    ]
+    return t.exp(x - t.cond(t.sum(x) > 1, *sides[::order])[0])
+
+
 NEGATIVE = {
     "a softplus": softplus,
     "a decay": lambda x: t.exp(t.expand_dims(softplus(x), -1) * -np.abs(weights(8, 3))),
@@ -49,6 +57,8 @@ ANY_SIGN = {
     "a minimum": lambda x: t.exp(x - t.min(x, 1, keepdims=True)),
     "the maximum of another row": lambda x: t.exp(x - t.max(x, 1)),
     "the maximum of a part": lambda x: t.exp(x - t.max(x[:, :2], 1, keepdims=True)),
+    "a maximum on the first side of a branch": lambda x: after_a_branch(x, 1),
+    "a maximum on the second side of a branch": lambda x: after_a_branch(x, -1),
 }
 
 

@@ -36,17 +36,19 @@ class _Signs:
         self._maxima: dict[Buffer, tuple[View, View]] = {}  # the terms, and the result spread over them
 
     def follow(self, kernel: Kernel) -> None:
-        total = kernel.total
+        total, (result, formula) = kernel.total, kernel.stores[0]
+        is_first = result.memory not in self._signs  # the two sides of a branch store to one buffer
         if isinstance(total, Reduction):
             kernel.total = replace(total, formula=self._cheapened(total.formula))
-            (result, formula), terms = kernel.stores[0], total.formula
-            if total.function == "max" and isinstance(formula, Total) and isinstance(terms, Read):
-                self._maxima[result.memory] = terms.view, result.insert(len(result.shape), total.depth)
         kernel.stores = [self._stored(*store) for store in kernel.stores]
+        match total, formula:
+            case Reduction("max", _, depth, Read(terms)), Total() if is_first:
+                self._maxima[result.memory] = terms, result.insert(len(result.shape), depth)
 
     def _stored(self, view: View, formula: Formula) -> tuple[View, Formula]:
         formula, sign = self._cheapened(formula), self._sign(formula)
         self._signs[view.memory] = sign if self._signs.get(view.memory, sign) == sign else 0
+        self._maxima.pop(view.memory, None)
         return view, formula
 
     def _cheapened(self, formula: Formula) -> Formula:
