@@ -99,6 +99,9 @@ class _Absorber:
         node, op, new, loop = self._node, self._op, self._new, ScanBuilder()
         constants, initial, sequences = op.groups(node.inputs)
         items = [_Track(x, 0) for x in sequences]
+        while shared := self._products_before(items):  # the step reads them, and does not repeat them
+            self._private -= shared
+            self._read.cache_clear()
         chains = [self._narrowing(y) for y in node.outputs[op.carries :]]
         if op.prologue or not (any(map(self._widens, items)) or any(len(chain) > 1 for chain in chains)):
             return False
@@ -156,6 +159,21 @@ class _Absorber:
             new.update(zip(node.outputs, (carry.final for carry in carries)))
             new.update((y, t.moveaxis(stack.stacked, 0, axis)) for y, (stack, axis) in stacks.items())
         return True
+
+    def _products_before(self, items: list[_Track]) -> set[Node]:
+        """The products that could be moved, but that something which stays before the scan needs."""
+        tracks, needed = list(items), set[Value]()
+        for track in tracks:
+            if not self._widens(track):
+                needed.add(track.value)
+                continue
+            assert track.value.node is not None
+            for x, inner in zip(track.value.node.inputs, _operands(track) or ()):
+                needed.update([x] if inner is None else [])
+                tracks += [] if inner is None or inner in tracks else [inner]
+        for node in reversed(self._graph.nodes):
+            needed.update(node.inputs if node in self._private and needed.intersection(node.outputs) else ())
+        return {x.node for x in needed if x.node in self._private and isinstance(x.node.op, ops.Contract)}
 
     def _widens(self, track: _Track) -> bool:
         return self._read(track) < track.elements
