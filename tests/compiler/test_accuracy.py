@@ -111,10 +111,13 @@ def test_denormals_are_flushed_in_a_usual_model():
 
 
 @pytest.mark.parametrize("junk", [-1e9, 3e3, 3e38, torch.inf, torch.nan])
-@pytest.mark.parametrize(("padding", "shape"), [(1, (3, 32, 9, 14)), (0, (2, 32, 7, 11)), (4, (1, 32, 5, 6))])
-def test_a_pixel_reaches_only_the_outputs_whose_windows_hold_it(padding, shape, junk):
+@pytest.mark.parametrize(
+    ("taps", "padding", "shape"),
+    [(3, 1, (3, 32, 9, 14)), (3, 0, (2, 32, 7, 11)), (3, 4, (1, 32, 5, 6)), (5, 2, (2, 32, 9, 13))],
+)
+def test_a_pixel_reaches_only_the_outputs_whose_windows_hold_it(taps, padding, shape, junk):
     torch.manual_seed(0)
-    model = nn.Conv2d(32, 40, 3, padding=padding).requires_grad_(False)
+    model = nn.Conv2d(32, 40, taps, padding=padding).requires_grad_(False)
     engine = rnnc.compile(model, noise(2, 32, 8, 16))
     assert any(
         isinstance(node.op, ops.Contract) and node.op.batch == 2 for node in optimise(engine._program).walk()
@@ -122,7 +125,7 @@ def test_a_pixel_reaches_only_the_outputs_whose_windows_hold_it(padding, shape, 
     x = noise(*shape)
     x[0, :, :, -2:] = x[-1, 5, 2, 1] = junk
     is_junk = ~(x.abs() < 100).all(1, keepdim=True)
-    is_reached = (F.conv2d(is_junk.float(), torch.ones(1, 1, 3, 3), padding=padding) > 0).expand(
+    is_reached = (F.conv2d(is_junk.float(), torch.ones(1, 1, taps, taps), padding=padding) > 0).expand(
         -1, 40, -1, -1
     )
     got, expected = engine(x), model.double()(x.double())

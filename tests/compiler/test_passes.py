@@ -46,9 +46,9 @@ def lstm(x, hidden=32, seed=0, **options):
     return recurrent.lstm(x, state, state, *(t.as_tensor(weights(*s, seed=seed)) for s in shapes), **options)
 
 
-def conv(x, outputs, groups=1):
-    weight = t.as_tensor(weights(outputs, x.shape[1] // groups, 3, 3))
-    layout = {"strides": [1, 1], "padding": [(1, 1), (1, 0)], "dilations": [1, 1]}
+def conv(x, outputs, groups=1, taps=3):
+    weight = t.as_tensor(weights(outputs, x.shape[1] // groups, taps, taps))
+    layout = {"strides": [1, 1], "padding": [(taps // 2, taps // 2), (taps - 2, 0)], "dilations": [1, 1]}
     return convolution.conv(x, weight, t.as_tensor(weights(outputs)), groups=groups, **layout)
 
 
@@ -102,6 +102,20 @@ def test_the_input_half_of_a_joined_product_is_hoisted():
 
     (scan,) = all_of(optimised(model, SEQUENCE), ops.Scan)
     assert [node.inputs[1].type.shape for node in all_of(scan.op.body, ops.Contract)] == [(8, 8)]
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_wide_projection_is_computed_once(is_shared):
+    def model(x):
+        q, k = t.split(x @ weights(20, 128), [64, 64])
+        k = k / t.sum(k * k, -1, keepdims=True) if is_shared else k
+        return t.scan(
+            lambda state, items: ([state[0] * items[0] + items[1]], []), [t.zeros(q.shape[1:]) + 1], [q, k]
+        )[0]
+
+    graph = optimised(model, SEQUENCE)
+    (product,) = all_of(graph, ops.Contract)
+    assert (product in graph.nodes) == is_shared
 
 
 def test_work_on_constants_leaves_the_loop():
@@ -201,8 +215,9 @@ def test_ragged_rows_in_any_order(threads):
         assert_matches(executable, [weights(steps, rows, 20), generator.integers(0, steps + 1, rows)])
 
 
-def test_winograd_keeps_float32_accuracy_at_every_remainder():
-    program = program_of(lambda x: conv(x, 48), tensor_type("B", 64, "H", "W"))
+@pytest.mark.parametrize("taps", [3, 5])
+def test_winograd_keeps_float32_accuracy_at_every_remainder(taps):
+    program = program_of(lambda x: conv(x, 48, taps=taps), tensor_type("B", 64, "H", "W"))
     assert all_of(optimise(program), ops.Contract)[-1].inputs[1].type.shape == (6, 6, 64, 48)
     executable = executable_of(program, 1)
     for shape in [(1, 64, 1, 2), (2, 64, 4, 5), (1, 64, 6, 8), (3, 64, 11, 18)]:
