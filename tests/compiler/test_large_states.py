@@ -103,6 +103,14 @@ STEPS = {
         [a * t.tanh(x) + t.mean(a * t.tanh(x), -2, keepdims=True) * a / 9, b],
         [],
     ),
+    "a bonus is read out with the old state": lambda a, b, x: (
+        [a * 0.5 + x * t.moveaxis(x, -1, -2), b * x],
+        [t.sum(a + 2 * (x * t.moveaxis(x, -1, -2)), -2)],
+    ),
+    "rows of the state are looked up": lambda a, b, x: (
+        [a - t.mean(a * x, -1, keepdims=True) @ x, b],
+        [(a - t.mean(a * x, -1, keepdims=True) @ x) @ t.moveaxis(x, -1, -2)],
+    ),
     "heads meet": lambda a, b, x: ([a * 0.5 + t.mean(b * x, 1, keepdims=True), a], [t.sum(a, (1, 2))]),
     "rows meet": lambda a, b, x: ([a * 0.5 + t.mean(b * x, 0, keepdims=True), a], [t.sum(a, 2)]),
 }

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from itertools import pairwise
 
 from rnnc._ir.dims import Shape
 from rnnc._ops import Measure
@@ -124,16 +123,22 @@ def _suits_epilogue(kernel: Kernel, target: View, formula: Formula) -> bool:
 
 
 def fold_while_storing(body: list[Step], kept: set[Buffer], shared: Mapping[Buffer, View]) -> None:
-    """Joins each map to a reduction of its result that follows it, so that the two take one pass.
+    """Joins each map to a reduction that is the first to need its result, so that the two take one pass.
 
-    `kept` is what the steps after `body` read. No other change to these steps may follow.
+    `kept` is what the steps after `body` read. No step may join these afterwards.
     """
 
     def memory(buffers: set[Buffer]) -> set[Buffer]:
         return {shared[x].memory if x in shared else x for x in buffers}
 
-    for first, second in list(pairwise(body)):
-        if not (isinstance(first, Kernel) and first.total is None and isinstance(second, Kernel)):
+    def meets(first: Step, later: Step) -> bool:
+        made, used = memory(steps.writes(first)), memory(steps.reads(first))
+        return bool(made & memory(steps.reads(later)) or (made | used) & memory(steps.writes(later)))
+
+    for first in [step for step in body if isinstance(step, Kernel) and step.total is None]:
+        following = body[body.index(first) + 1 :]
+        second = next((x for x in following if not isinstance(x, Kernel) or meets(first, x)), None)
+        if not isinstance(second, Kernel):
             continue
         total, made = second.total, steps.writes(first)
         if not isinstance(total, Reduction) or memory(made) & memory(steps.buffers(second.loads())):

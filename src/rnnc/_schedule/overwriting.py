@@ -13,9 +13,9 @@ from rnnc._ir import dims
 from rnnc._ir.graph import Graph, Node, Value
 from rnnc._ops import Scatter
 from rnnc._schedule import steps
-from rnnc._schedule.formulas import Formula, Read, views_of
+from rnnc._schedule.formulas import Formula, Read, Storing, views_of
 from rnnc._schedule.sizes import nominal
-from rnnc._schedule.steps import Choose, Kernel, Step
+from rnnc._schedule.steps import Choose, Kernel, Reduction, Step
 from rnnc._schedule.views import Buffer, View
 
 
@@ -142,7 +142,12 @@ class _Sharing:
 
     def _is_pointwise(self, step: Step, changed: Collection[Buffer]) -> bool:
         """Whether the step reads each element of the memory only to store that same element."""
-        if not isinstance(step, Kernel) or not self.names.isdisjoint(steps.buffers(step.operands())):
+        if not isinstance(step, Kernel):
+            return False
+        if isinstance(step.total, Reduction) and isinstance(step.total.formula, Storing):
+            folded = {self.resolved(view) for view in step.operands() if view.buffer in self.names}
+            return len(folded) == 1 and self.names.isdisjoint(steps.buffers(step.loads() + step.results()))
+        if not self.names.isdisjoint(steps.buffers(step.operands())):
             return False
         stored = [self.resolved(view) for view in step.results() if view.buffer in changed]
         return all([self.resolved(view)] == stored for view in step.loads() if view.buffer in self.names)

@@ -84,8 +84,9 @@ class Elements:
             case Gather():
                 return self._gather(formula)
             case Storing(stores, _, after):
-                self.code.body.extend(self._stores(stores, formula.results))
-                return self.value(after)
+                pending, result = self._stores(stores, formula.results), self.value(after)
+                self.code.body.extend(pending)  # after every load, which may be of what they overwrite
+                return result
 
     def results(self, kernel: Kernel) -> list[ir.Store]:
         return self._stores(kernel.stores, kernel.results())

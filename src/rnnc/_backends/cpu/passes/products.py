@@ -51,8 +51,9 @@ def _reshape_product(rewriter: Rewriter, node: Node, operands: list[Tensor]) -> 
         return t.moveaxis(t.moveaxis(b, -1, -2) @ weights.T, -1, -2)
     narrow = isinstance(columns, int) and dims.at_least(dims.product(b.shape[batch:-1]), 16 * columns**2)
     is_shared = is_known(b.value) or (b.type.is_static and all(size == 1 for size in b.shape[:batch]))
-    if (narrow and columns in (1, 2)) or (not is_shared and all(size == 1 for size in rows)):
-        # Vectors along the columns would be mostly empty, or the right operand is read only once.
+    is_flat = 1 in (dims.product(rows), dims.product(b.shape[batch:-1]), columns)
+    if (narrow and columns in (1, 2)) or (is_flat and not is_shared):
+        # Vectors along the columns would be mostly empty, or a tile would reuse nothing.
         spread = t.expand_dims(b, *range(batch, batch + len(rows)))
         return t.sum(t.expand_dims(a, -1) * spread, range(-1 - depth, -1))
     return None

@@ -124,9 +124,12 @@ def _add_steps(s: CpuScheduler, block: Block, tile: _Tile, length: Dim) -> None:
     step.run([*constants, *carries, *items], following + stacks)
     body = step.block.steps
     scratch = set().union(*map(steps.writes, body)) - steps.buffers(following + stacks)
-    body += update_in_place(body, zip(carries, following), s.context.shared, scratch, only_copies=False)
+    pairs, shared = list(zip(carries, following)), s.context.shared
+    update_in_place(body, pairs, shared, scratch, only_copies=False)
     if tile.places:
-        fold_while_storing(body, steps.buffers(following + carries + stacks), s.context.shared)
+        fold_while_storing(body, steps.buffers(following + carries + stacks), shared)
+    # A state that is read out before it changes can be overwritten once the two are one pass.
+    body += update_in_place(body, [(old, new) for old, new in pairs if new.buffer not in shared], shared)
     if (
         tile.places and body and isinstance(body[0], Kernel)
     ):  # a tile's steps lie too far apart to be foreseen
@@ -154,7 +157,7 @@ def _fixed_size(x: Value) -> int:
 
 
 def _parts(op: ops.Scan, cut: Cut, carry: Value, machine: Machine) -> Dim:
-    """Each row is a part. A fixed axis has the fewest parts whose state and constants fill half the L1."""
+    """Each row is a part. A fixed axis has the fewest parts whose state and constants fit the L1 cache."""
     size = carry.type.shape[cut[carry]]
     if not isinstance(size, int):
         return size
@@ -163,16 +166,18 @@ def _parts(op: ops.Scan, cut: Cut, carry: Value, machine: Machine) -> Dim:
     least = _LEAST_VECTORS * machine.lanes if cut[carry] == carry.type.rank - 1 else 1
     counts = [n for n in range(1, max(size // least, 1) + 1) if size % n == 0 and part_sizes(cut, n)]
     counts = [n for n in counts if n == 1 or 2 * total >= n * _LEAST_ROW * carry.type.dtype.numpy.itemsize]
-    return next((n for n in counts if total <= n * machine.l1 * 5 // 8), counts[-1])
+    return next((n for n in counts if total <= n * machine.l1 * 3 // 4), counts[-1])
 
 
 def _suits_vectors(tile: _Tile, cut: Cut, length: Dim, carry: Value, machine: Machine) -> bool:
-    """Whether the state's last axis is short, while this one is long, and innermost in all that a step meets.
+    """Whether the last axis is short or summed over, while this one is long, and innermost in sequences.
 
     A long formula needs several vectors side by side, or else the processor waits for each instruction.
     """
     op, least = tile.op, _LEAST_VECTORS * machine.lanes
-    if not isinstance(length, int) or length % least or nominal(carry.type.shape[-1]) >= least:
+    if not isinstance(length, int) or length % least:
+        return False
+    if nominal(carry.type.shape[-1]) >= least and find_cut(op, carry, carry.type.rank - 1):
         return False
     views = zip([*op.body.inputs, *op.body.outputs[op.carries :]], tile.operands + tile.stacks)
     copied = op.body.inputs[: op.constants + op.carries]
