@@ -15,7 +15,7 @@ import numpy as np
 
 from rnnc import _ops as ops
 from rnnc import _trace as t
-from rnnc._backends.cpu.passes.winograd import LEAST_CHANNELS, is_balanced, may_transform
+from rnnc._backends.cpu.passes.winograd import is_balanced, may_transform
 from rnnc._ir import dims
 from rnnc._ir.graph import Graph, Node
 from rnnc._ir.types import Array
@@ -28,6 +28,8 @@ _PIECE = 24 * _OUT  # outputs
 _LEAST_OUTPUTS = 2 * _PIECE  # with fewer, too much of the last piece would be wasted
 _LEAST_TAPS = 5  # positions; so few are taken as one group
 _LEAST_DEPTH = 32
+_LEAST_CHANNELS = 32  # of the output; with fewer, the transforms cost more than the products save
+_LEAST_RUN = 32  # numbers
 _POINTS = (0, 1, -1, 1 / 2, -2, 2, -1 / 2)  # and infinity
 _PRODUCT = ops.Contract(1, 2)
 
@@ -57,7 +59,7 @@ class _Filter:
     @property
     def run(self) -> int:
         """The positions that hold enough numbers to show how large the signal is there."""
-        return math.ceil(LEAST_CHANNELS / self.width)
+        return math.ceil(_LEAST_RUN / self.width)
 
 
 def shorten_long_filters(graph: Graph) -> Graph:
@@ -85,7 +87,7 @@ def _filter_of(node: Node, operands: list[Tensor]) -> _Filter | None:
     is_short = dims.at_least(operands[0].shape[2], _LEAST_OUTPUTS) is False
     if groups != 1 or is_short or not dims.at_least(taps, (_LEAST_TAPS - 1) * stride + 1):
         return None
-    if (weights := operands[1].known) is None or not dims.at_least(outputs, LEAST_CHANNELS):
+    if (weights := operands[1].known) is None or not dims.at_least(outputs, _LEAST_CHANNELS):
         return None
     found = _Filter(x, weights[0], stride)
     is_deep = found.grouping[0] * found.width >= _LEAST_DEPTH and found.run <= len(weights[0]) // stride

@@ -18,7 +18,7 @@ from rnnc._ir.types import Array
 from rnnc._passes.rewriting import Rewriter, made_by, rewrite
 from rnnc._trace import Tensor
 
-LEAST_CHANNELS = 32  # with fewer, the transforms cost more than the products save
+_LEAST_CHANNELS = 16  # with fewer, the transforms cost more than the products save
 _IN = 6
 _OUTS = {3: 4, 5: 2}  # a tile's outputs along each axis, by the taps
 # The points are 0, +-_NEAR, +-_FAR and infinity. Reciprocals near 1 keep the rounding error least.
@@ -42,7 +42,7 @@ def _suits(node: Node) -> bool:
     if node.inputs[0].type.dtype != t.FLOAT:
         return False
     groups, *kernel, channels, outputs = node.inputs[1].type.shape
-    wide = dims.at_least(dims.minimum(channels, outputs), LEAST_CHANNELS)
+    wide = dims.at_least(dims.minimum(channels, outputs), _LEAST_CHANNELS)
     if not wide or groups != 1 or kernel not in ([taps, taps] for taps in _OUTS):
         return False
     if (weights := Tensor(node.inputs[1]).known) is None:
