@@ -21,8 +21,11 @@ def never_negative(dim: Dim, limits: Mapping[str, Dim]) -> bool:
     if not _varies(dim, limits):
         return bool(dims.at_least(dim, 0))
     dim = without_factors(dim)
+    names = {item.name for item in dims.symbols(dim)}
     for name, limit in reversed(list(limits.items())):
-        dim = _bound(dim, {name: limit}, upper=False)
+        if name in names:  # a deep model has many others
+            dim = _bound(dim, {name: limit}, upper=False)
+            names = {item.name for item in dims.symbols(dim)}
     return bool(dims.at_least(dim, 0))
 
 
