@@ -38,8 +38,12 @@ PRECISIONS = {"float32": (4, 1e-3, "F32"), "int8": (1, 0.1, "Q8_0")}
 ROWS = {
     "first": "First token, with an empty cache",
     "stream": "Opening a stream after that",
+    "step": "First token of the step form, with the model's cache as an argument",
     "peak": "Peak memory, over the float32 weights",
     "kept": "Memory kept, over the float32 weights",
+    "cold": "First token from its file, with an empty cache",
+    "warm": "The same, with the code in the cache",
+    "loading": "Peak memory from its file, over the float32 weights",
     "prompt": f"A prompt of {PROMPT} tokens",
     "share": "Its share of the core's peak",
     "token": "A token",
@@ -68,27 +72,58 @@ def reads_of(size: int) -> dict[str, Callable]:
     return {"max": block.max, "dot": partial(np.dot, block, block), "product": partial(np.dot, rows, rows[0])}
 
 
-def ours(precision: str, scale: float) -> dict[str, str]:
+def watch_memory() -> Callable[[str], int]:
+    """Gives what tells the bytes that the process has gained since now."""
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the process's high-water mark.
+    before = resident("VmRSS")
+    return lambda field: resident(field) - before
+
+
+def in_fresh_process(function: Callable, *arguments):
+    """It has no code or memory to reuse."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def from_file(path: Path) -> tuple[float, int]:
+    """The time to the first token, and the peak memory. The code cache lies beside the file."""
+    os.environ["RNNC_CACHE"] = str(path.with_name("cache"))
+    gained = watch_memory()
+    return timed(lambda: rnnc.load(path, threads=1)(np.ones((1, 8), np.int64)))[1], gained("VmHWM")
+
+
+def step_form() -> float:
+    model, ids = mamba(), torch.arange(9)[None]
+    step = {"input_ids": ids[:, 8:], "cache": model(ids[:, :8]).cache_params, "use_cache": True}
+    gc.collect()
+    results, seconds = timed(lambda: rnnc.compile(model, step, threads=1)(**step))
+    if (error := difference([results.logits.numpy()], [model(ids).logits[:, 8:].numpy()])) > 1e-3:
+        raise ValueError(f"the step is off by {error:.1e}")
+    return seconds
+
+
+def ours(precision: str, scale: float, path: Path) -> tuple[dict[str, str], int]:
+    """The figures, and the bytes of the float32 weights. It saves the engine at `path`."""
     torch.set_num_threads(1)
     model, (width, tolerance, _) = mamba(), PRECISIONS[precision]
     ids = torch.randint(model.config.vocab_size, (1, PROMPT))
     weights, expected = sum(x.numel() for x in model.parameters()), model(ids[:, :9]).logits.numpy()
-    gc.collect()
-    Path("/proc/self/clear_refs").write_text("5")  # This resets the process's high-water mark.
-    before = resident("VmRSS")
+    gained = watch_memory()
 
     engine, compiling = timed(lambda: rnnc.compile(model, (ids[:, :8],), precision=precision, threads=1))
     _, answering = timed(partial(engine, ids[:, :8]))
     stream, opening = timed(engine.stream)
     stream(ids[:, :8])
     logits = stream(ids[:, 8:9])["logits"].numpy()
-    peak, kept = ((resident(field) - before) / (4 * weights) for field in ("VmHWM", "VmRSS"))
+    peak, kept = (gained(field) / (4 * weights) for field in ("VmHWM", "VmRSS"))
     if (error := difference([logits], [expected[:, 8:]])) > tolerance:
         raise ValueError(f"the stream in {precision} is off by {error:.1e}")
 
     times = take_turns({"token": partial(stream, ids[:, :1].numpy()), **reads_of(width * weights)}, scale)
     token, prompt = times.pop("token"), min(timed(partial(engine, ids.numpy()))[1] for _ in range(3))
     products = sum(x.weight.numel() for x in model.modules() if isinstance(x, torch.nn.Linear))
+    engine.save(path)
     return {
         "first": duration(compiling + answering),
         "stream": duration(opening),
@@ -98,7 +133,7 @@ def ours(precision: str, scale: float) -> dict[str, str]:
         "share": f"{2 * products * PROMPT / prompt / peak_rate(targets.host()):.0%}",
         "token": duration(token),
         "reads": ratio(token / min(times.values())),
-    }
+    }, 4 * weights
 
 
 def write_gguf(model: torch.nn.Module, path: Path, kind: str) -> None:
@@ -146,9 +181,13 @@ def figures(scale: float) -> str:
         return ""
     os.environ |= dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
     columns = {}
-    for precision in PRECISIONS:  # A fresh process has no code or memory to reuse.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            columns[f"rnnc {precision}"] = process.submit(ours, precision, scale).result()
+    for precision in PRECISIONS:
+        with tempfile.TemporaryDirectory() as folder:
+            column, size = in_fresh_process(ours, precision, scale, path := Path(folder, "mamba.rnnc"))
+            (cold, peak), (warm, _) = (in_fresh_process(from_file, path) for _ in range(2))
+        loading = {"cold": duration(cold), "warm": duration(warm), "loading": ratio(peak / size)}
+        columns[f"rnnc {precision}"] = column | loading
+    columns["rnnc float32"]["step"] = duration(in_fresh_process(step_form))
     if shutil.which("llama-bench") and find_spec("gguf"):
         model = mamba()
         columns |= {f"llama.cpp {kind}": theirs(model, kind) for *_, kind in PRECISIONS.values()}
