@@ -16,10 +16,10 @@ _ADD = ops.Elementwise("add")
 def merge_sibling_products(graph: Graph) -> Graph:
     """Products of one operand with several weights, such as a gate each, become one wide product."""
     merged: dict[Node, Tensor] = {}
-    bodies = scan_bodies(graph)
+    bodies = {body for body in scan_bodies(graph) if not scan_bodies(body)}
 
     def may_join(node: Node, is_in_step: bool) -> bool:
-        """In a step, one product may also be swept, which repays a copy of any size."""
+        """In an innermost step, one product may also be swept, which repays a copy of any size."""
         has_weights = isinstance(node.op, ops.Contract) and is_known(node.inputs[1])
         return has_weights and (is_in_step or is_worth_copying(node.inputs[1]))
 
