@@ -15,6 +15,7 @@ from rnnc._backends.cpu.passes.pipeline import optimise
 from rnnc._ir import dims
 from rnnc._ir.program import Program
 from rnnc._library import convolution, norms, recurrent
+from rnnc._passes.precision import round_weights
 from rnnc._reference import interpret
 from rnnc._schedule.steps import Define, Kernel, Product, Repeat, walk
 
@@ -222,6 +223,14 @@ def test_winograd_keeps_float32_accuracy_at_every_remainder(taps):
     executable = executable_of(program, 1)
     for shape in [(1, 64, 1, 2), (2, 64, 4, 5), (1, 64, 6, 8), (3, 64, 11, 18)]:
         assert_matches(executable, [abs(weights(*shape))], 5e-6)
+
+
+@pytest.mark.parametrize(("channels", "taps"), [(24, 3), (64, 5)])
+def test_int8_keeps_the_convolutions_on_which_winograd_gains_less(channels, taps):
+    program = program_of(lambda x: conv(t.tanh(x), 48, taps=taps), tensor_type("B", channels, "H", "W"))
+    assert len(all_of(optimise(program), ops.Contract)) == 2
+    (product,) = all_of(optimise(round_weights(program, "int8")), ops.Contract)
+    assert product.op.precision == "int8"
 
 
 def test_a_step_of_an_lstm_is_one_product_and_one_map():

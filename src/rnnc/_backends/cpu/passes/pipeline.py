@@ -16,21 +16,22 @@ from rnnc._passes.pipeline import COMMON_PASSES, Pass, run_passes
 from rnnc._passes.precision import mark_products
 from rnnc._passes.ragged import skip_finished_rows
 
-PASSES: tuple[Pass, ...] = (
-    loop_over_long_rows,
-    multiply_levels,
-    *COMMON_PASSES,
-    absorb,
-    lay_out_scans,
-    use_winograd,
-    spell_out_shallow_products,
-    reshape_products,
-)
-
 
 def optimise(program: Program) -> Graph:
-    # These follow the marking of precisions, and keep each product's mark.
-    late = (partial(hoist, guards=program.guards, in_chunks=True), skip_finished_rows)
-    # A transform of a filter magnifies the rounding of narrow weights.
-    filters = () if program.precision else (shorten_long_filters,)
-    return run_passes(program.graph, (*PASSES, *filters, partial(mark_products, program=program), *late))
+    passes: list[Pass] = [
+        loop_over_long_rows,
+        multiply_levels,
+        *COMMON_PASSES,
+        absorb,
+        lay_out_scans,
+        partial(use_winograd, is_narrow=program.precision is not None),
+        spell_out_shallow_products,
+        reshape_products,
+        # A transform of a filter magnifies the rounding of narrow weights.
+        *([] if program.precision else [shorten_long_filters]),
+        partial(mark_products, program=program),
+        # These keep each product's mark.
+        partial(hoist, guards=program.guards, in_chunks=True),
+        skip_finished_rows,
+    ]
+    return run_passes(program.graph, passes)

@@ -7,6 +7,9 @@ Every input of a tile enters every output, and cancels out only up to rounding. 
 dwarfs another, nearly underflows or is not finite is found as the model runs, and is worked out directly.
 """
 
+from collections.abc import Mapping
+from functools import partial
+
 import numpy as np
 
 from rnnc import _ops as ops
@@ -31,19 +34,22 @@ _WHOLE_BITS = 16
 _LEAST_SIDE = 3
 
 
-def use_winograd(graph: Graph) -> Graph:
-    return rewrite(graph, _replace) if any(map(_suits, graph.walk())) else graph
+def use_winograd(graph: Graph, is_narrow: bool) -> Graph:
+    """Its weights stay in float32. So where they could be narrow, it is used only if it gains the most."""
+    least = {3: 2 * _LEAST_CHANNELS} if is_narrow else dict.fromkeys(_OUTS, _LEAST_CHANNELS)
+    is_needed = any(_suits(node, least) for node in graph.walk())
+    return rewrite(graph, partial(_replace, least)) if is_needed else graph
 
 
-def _suits(node: Node) -> bool:
+def _suits(node: Node, least_channels: Mapping[int, int]) -> bool:
     """Whether this is a product over square windows, a step apart, of enough channels."""
     if node.op != ops.Contract(1, 3) or node.inputs[0].type.rank != 7:
         return False
     if node.inputs[0].type.dtype != t.FLOAT:
         return False
     groups, *kernel, channels, outputs = node.inputs[1].type.shape
-    wide = dims.at_least(dims.minimum(channels, outputs), _LEAST_CHANNELS)
-    if not wide or groups != 1 or kernel not in ([taps, taps] for taps in _OUTS):
+    least = next((count for taps, count in least_channels.items() if kernel == [taps, taps]), None)
+    if groups != 1 or least is None or not dims.at_least(dims.minimum(channels, outputs), least):
         return False
     if (weights := Tensor(node.inputs[1]).known) is None:
         return False
@@ -76,13 +82,13 @@ def _image(patches: Tensor, taps: int) -> Tensor | None:
     return Tensor(value) if value.type.shape[:2] == (patches.shape[1], patches.shape[-1]) else None
 
 
-def _replace(rewriter: Rewriter, node: Node, operands: list[Tensor]) -> Tensor | None:
-    if not _suits(node):
+def _replace(least: Mapping[int, int], _: Rewriter, node: Node, operands: list[Tensor]) -> Tensor | None:
+    if not _suits(node, least):
         return None
     weights = np.asarray(operands[1].known)
     x, out = _image(operands[0], taps := weights.shape[1]), _OUTS[taps]
     assert x is not None
-    _, batch, height, width, outputs = node.outputs[0].type.shape
+    batch, height, width, outputs = node.outputs[0].type.shape[1:]
     tiles = [dims.ceildiv(size, out) for size in (height, width)]
     x, margins = _margins(x, taps, [count * out - size for count, size in zip(tiles, (height, width))])
     x = t.transpose(t.pad(x, margins), [0, 2, 3, 1])  # [batch, height, width, channels]
