@@ -20,7 +20,7 @@ from rnnc._importers.signature import as_array
 from rnnc._importers.weights import borrowed_weights
 from rnnc._ir.checking import check_limits
 from rnnc._ir.program import Fixed, Precision, Program
-from rnnc._ir.state import check_state, paired_ports
+from rnnc._ir.state import check_state, open_sizes, paired_ports
 from rnnc._ir.types import DType
 from rnnc._ops.sources import stores_of
 from rnnc._passes.precision import round_weights
@@ -130,6 +130,7 @@ def import_program(
         own = {taker: giver for taker, giver in program.state if taker in memory}
         program = replace(program, state=tuple((dict(paired_ports(program, feedback)) | own).items()))
         check_state(program)
+    program = replace(program, example_sizes=open_sizes(program) or None)
     with _within_means():
         return program if narrow is None else round_weights(program, narrow)
 

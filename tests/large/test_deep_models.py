@@ -1,11 +1,12 @@
 """A deep model is captured in few runs, keeps simple sizes, and does not hold LLVM up."""
 
+import pickle
 from dataclasses import dataclass
 
 import torch
 from helpers import assert_close
 from torch import nn
-from torch_helpers import imported
+from torch_helpers import imported, stateless
 
 import rnnc
 from rnnc._backends.cpu import targets
@@ -93,3 +94,18 @@ def test_a_function_with_many_loops_hides_their_counters(monkeypatch):
     text = other.llvm_text(program, other.lowered(program, 1))
     assert 'asm ""' in text
     assert llvm.compile_object(text, other.target)
+
+
+def test_a_stream_gives_its_state_the_sizes_of_the_example():
+    def delayed(x, line):
+        joined = torch.cat([line, x], 1)
+        return x + line.sum(1, keepdim=True), joined[:, x.size(1) :]
+
+    x = torch.randn(3, 9)
+    engine = rnnc.compile(stateless(delayed), (x[:2], torch.randn(2, 4)), state={"x_1": "output_1"})
+    stream, line = pickle.loads(pickle.dumps(engine)).stream(3), torch.zeros(3, 4)
+    for chunk in x.split([2, 1, 5, 1], 1):
+        expected, line = delayed(chunk, line)
+        assert_close(stream(chunk), expected)
+    assert_close(engine(x, x[:, :7])[1], delayed(x, x[:, :7])[1])  # a call may still have any size
+    assert rnnc.verify(stateless(delayed), engine).ok

@@ -30,6 +30,7 @@ def validated(program: Program) -> Program:
     check_trees(program)
     check_state(program)
     require(len(dict(program.state)) == len(program.state), "an input is fed back twice")
+    require(all(0 < size < 1 << 31 for _, size in program.example_sizes or ()), "an example's size is absurd")
     whole_axes = (dims.as_symbol(size) for x in graph.input_types for size in x.shape)
     bound = {item.name for item in whole_axes if item is not None}
     require(room.NAME not in bound, "an input has the size that the engine chooses")

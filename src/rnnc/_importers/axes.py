@@ -30,7 +30,9 @@ def with_axes_settled(program: Program, shapes: Mapping[str, Sequence[Axis]], fi
                 )
         notes = tuple(text for text, dim in zip(why, type.shape) if isinstance(dim, int))
         ports.append(replace(port, fixed_by=notes) if any(notes) else port)
-    return replace(program, inputs=tuple(ports))
+    axes = (pair for x, example in zip(program.graph.input_types, examples) for pair in zip(x.shape, example))
+    sizes = {str(dim): size for dim, size in axes if size and dims.as_symbol(dim)}
+    return replace(program, inputs=tuple(ports), example_sizes=tuple(sizes.items()))
 
 
 def _with_sizes_given(program: Program, shapes: Mapping[str, Sequence[Axis]]) -> Program:

@@ -142,6 +142,8 @@ class Program:
     # A plain call starts the model's memory at zero and drops it, so only a stream shows those ports.
     starts_afresh: bool | None = None
     rate: int | None = None  # in Hz, of the sound that it takes; the command line holds files to it
+    # The example's value of symbols. `import_program` keeps only those that a stream's state needs.
+    example_sizes: tuple[tuple[str, int], ...] | None = None
 
     @cached_property
     def extents(self) -> Extents:

@@ -29,6 +29,16 @@ def paired_ports(program: Program, state: Mapping[str, str]) -> tuple[tuple[str,
     return tuple(pairs.items())
 
 
+def open_sizes(program: Program) -> tuple[tuple[str, int], ...]:
+    """The example's value of each size that a state keeps from call to call, and no other input shows."""
+    fed, graph = dict(program.state), program.graph
+    inputs = {port.name: type.shape for port, type in zip(program.inputs, graph.input_types)}
+    outputs = {port.name: type.shape for port, type in zip(program.outputs, graph.output_types)}
+    kept = {str(a) for taker, giver in fed.items() for a, b in zip(inputs[taker], outputs[giver]) if a == b}
+    shown = {str(size) for name, shape in inputs.items() if name not in fed for size in shape}
+    return tuple((name, size) for name, size in program.example_sizes or () if name in kept - shown)
+
+
 def check_state(program: Program) -> None:
     """Raises `InputError` unless each pair in `program.state` names an input and an output that can fit."""
     inputs = {port.name: type for port, type in zip(program.inputs, program.graph.input_types)}

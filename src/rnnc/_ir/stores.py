@@ -27,7 +27,8 @@ _restored: ContextVar[list[Store] | None] = ContextVar("restored", default=None)
 @contextmanager
 def restored_briefly() -> Iterator[None]:
     """For work that goes through the weights in turn. Restoring a store gives up those restored before it."""
-    token = _restored.set(recent := [])
+    recent: list[Store] = []
+    token = _restored.set(recent)
     try:
         yield
     finally:

@@ -15,8 +15,9 @@ from rnnc._host import cache, fork_safety, memory
 from rnnc._host.arrays import ArrayKind, DeviceArray
 from rnnc._host.garbage import collected_rarely
 from rnnc._ir import dims
-from rnnc._ir.binding import bind_sizes, broken_guard, check_rank, evaluated
+from rnnc._ir.binding import bind_sizes, broken_guard, check_rank, evaluated, substituted
 from rnnc._ir.program import Program, returned_part
+from rnnc._ir.state import open_sizes
 from rnnc._ir.stores import restored_briefly
 from rnnc._ir.types import TensorType
 from rnnc._ops.sources import release_weights, stores_of
@@ -71,6 +72,8 @@ class Stepper:
         choices: Choices = (None, None, None),
     ) -> None:
         program = streamed.program
+        if program.example_sizes:
+            program = substituted(program, dict(open_sizes(program)))
         self._source, self._choices = source, choices
         self.streamed, self.executable, self.clock = streamed, executable, streamed.clock
         self.kind = executable.backend.arrays

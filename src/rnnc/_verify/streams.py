@@ -7,6 +7,7 @@ import numpy as np
 from rnnc._errors import RnncError
 from rnnc._ir import dims
 from rnnc._ir.binding import broken_guard, evaluated
+from rnnc._ir.state import open_sizes
 from rnnc._ir.types import Array
 from rnnc._verify.distances import has_numbers
 from rnnc._verify.frameworks import SourceError
@@ -18,6 +19,7 @@ _CHUNKS = (1, 1, 5, 2, 16, 3, 64)
 
 def run_wired(pair: Pair, sizes: dict[str, int]) -> Trial:
     """Many generated chunks through an engine that has `state`."""
+    sizes = {**sizes, **dict(open_sizes(pair.engine._program))}
     for caution in range(4):
         trial = run_chunks(pair, [pair.sampler.feeds(sizes, caution) for _ in range(LONG)])
         if not isinstance(trial.got, str) and all(map(has_numbers, trial.expected)):

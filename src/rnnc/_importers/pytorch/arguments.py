@@ -58,8 +58,8 @@ class Arguments:
         varying = self._varying
         try:
             program = capture()
-        except UsedAsSize as used:
-            alike = (x for x in varying.unread if field_of(x) == field_of(self.names[used.position]))
+        except UsedAsSize as found:
+            alike = (x for x in varying.unread if field_of(x) == field_of(self.names[found.position]))
             fewer = replace(varying, unread=varying.unread.difference(alike))
         except UnsupportedError:
             if not varying.names:
