@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import fields, replace
-from functools import lru_cache
+from functools import cache
+from typing import TypeAlias
 
 import numpy as np
 
@@ -23,6 +24,8 @@ from rnnc._trace.sizes import Sizes
 
 _FOLD_GROWTH = 1 << 16  # elements; folding may not make a constant larger than this from smaller ones
 _FOLD_READS = 1 << 24  # nor stretch its operands beyond this
+
+_Typed: TypeAlias = tuple[tuple[TensorType, ...], tuple[Guard, ...]]
 
 _current: ContextVar[Builder | None] = ContextVar("builder", default=None)
 _source: ContextVar[str] = ContextVar("source", default="")
@@ -98,6 +101,8 @@ class Builder:
         self._scopes: list[Builder] = [self] if outer is None else [self, *outer._scopes]
         self._depth: int = 0 if outer is None else outer._depth + 1
         self._budget: Budget = Budget(held=not sizes.trusting) if outer is None else outer._budget
+        # The layers of a model repeat the same few ops.
+        self._typed_once: Callable[..., _Typed] = cache(_typed) if outer is None else outer._typed_once
         self._budget.enter(self._depth)
 
     @contextmanager
@@ -227,8 +232,8 @@ class Builder:
         if op.graphs and any(scope._claimed for scope in self._scopes):
             op = op.map_sizes(lambda size: size, self._unshadowed)
         inputs = tuple([value if value in self._own else self.adopt(value) for value in operands])
-        is_large = isinstance(op, Constant) or op.graphs  # a cache must not keep those alive
-        types, guards = (_typed if is_large else _typed_once)(op, *[value.type for value in inputs])
+        typed = _typed if isinstance(op, Constant) or op.graphs else self._typed_once
+        types, guards = typed(op, *[value.type for value in inputs])
         node, key = Node(op, inputs, _source.get(), types), (op, inputs)
         for guard in guards:
             self.sizes.require(guard, node.source, self)
@@ -295,14 +300,11 @@ class Builder:
         return ordered
 
 
-def _typed(op: Op, *operands: TensorType) -> tuple[tuple[TensorType, ...], tuple[Guard, ...]]:
+def _typed(op: Op, *operands: TensorType) -> _Typed:
     """The types of the results, and the guards that some sizes break."""
     types = op.infer(*operands)
     check_results(op, types)
     return types, tuple([guard for guard in op.guards(*operands) if not guard.verdict])
-
-
-_typed_once = lru_cache(maxsize=1 << 12)(_typed)  # layers and passes repeat the same few ops
 
 
 def guarded_symbols(guards: Iterable[Guard]) -> frozenset[Symbol]:
