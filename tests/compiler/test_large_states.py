@@ -126,6 +126,20 @@ def test_only_what_never_meets_is_cut(name):
     check(model, tensor_type("T", "B", 2, 1, 64), state, state, sizes=SIZES[::2], threads=2)
 
 
+def test_a_stack_that_is_stored_by_the_first_of_two_maps_in_a_sum_is_waited_for():
+    def model(k, v, a, b):
+        def step(state, items):
+            half = state[0] * 0.5 + items[0] * items[1]
+            a, b = half * 0.7 + items[1] * items[1], state[1] * 0.6 + items[0] * items[0]
+            return [a, b], [t.sum(a * b, -2), half]
+
+        finals, (sums, halves) = t.scan(step, [a, b], [k, v])
+        return *finals, sums, halves * 2
+
+    items, state = (tensor_type("T", "B", 64, 1), tensor_type("T", "B", 1, 64)), tensor_type("B", 64, 64)
+    assert is_tiled(check(model, *items, state, state, sizes=SIZES[2:], threads=2))
+
+
 def test_the_state_of_a_convolutional_cell_keeps_its_channels_last():
     def model(x, h):
         def step(state, items):

@@ -161,7 +161,10 @@ def _storing(kernel: Kernel, formula: Formula, kept: set[Buffer]) -> Storing | N
     if (aligned := _alignment(ours, reads[0], [*stored, *kernel.loads()])) is None:
         return None
     stores = tuple((aligned(view), map_views(each, aligned)) for view, each in kernel.stores)
-    storing = Storing(stores, tuple(view.buffer not in kept for view in stored), formula)
+    # A map that has joined already goes in the same list, since only that shows what the kernel writes.
+    rest = formula if isinstance(formula, Storing) else Storing((), (), formula)
+    unstored = tuple(view.buffer not in kept for view in stored)
+    storing = Storing(stores + rest.stores, unstored + rest.unstored, rest.formula)
     axis = reads[0].order()[-1]
     in_vectors = all(view.strides[axis] in (0, 1) for view in views_of(storing))
     is_long = nominal(reads[0].shape[axis]) >= _LEAST_RUN
