@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator
 
-from rnnc._backends.cpu.kernels.elements import (
-    KernelCode,
-)
+from rnnc._backends.cpu.kernels.elements import KernelCode
 from rnnc._backends.cpu.loops import ir
 from rnnc._backends.cpu.loops.ir import PART, PARTS
 from rnnc._backends.cpu.machine import Machine

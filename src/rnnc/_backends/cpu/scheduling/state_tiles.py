@@ -130,9 +130,8 @@ def _add_steps(s: CpuScheduler, block: Block, tile: _Tile, length: Dim) -> None:
         fold_while_storing(body, steps.buffers(following + carries + stacks), shared)
     # A state that is read out before it changes can be overwritten once the two are one pass.
     body += update_in_place(body, [(old, new) for old, new in pairs if new.buffer not in shared], shared)
-    if (
-        tile.places and body and isinstance(body[0], Kernel)
-    ):  # a tile's steps lie too far apart to be foreseen
+    # A tile's steps lie too far apart for the processor to foresee.
+    if tile.places and body and isinstance(body[0], Kernel):
         following_step = position + (-1 if op.reverse else 1)
         body[0].fetched = _runs([view.select(0, following_step) for view in (*sequences, *tile.stacks)])
     for home, carry in moved:
