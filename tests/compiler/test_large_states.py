@@ -8,8 +8,10 @@ from helpers import program_of, tensor_type
 from rnnc import _trace as t
 from rnnc._backends.cpu.backend import backend_named
 from rnnc._backends.cpu.loops.printing import loop_lines
+from rnnc._backends.cpu.passes.pipeline import optimise
 from rnnc._ir import dims
 from rnnc._library.convolution import conv
+from rnnc._ops import Scan
 
 SIZES = [{"T": 1, "B": 1}, {"T": 70, "B": 2}, {"T": 6, "B": 3}]
 
@@ -146,6 +148,8 @@ def test_the_state_of_a_convolutional_cell_keeps_its_channels_last():
             kernel, bias = t.as_tensor(weights(18, 11, 3, 3) / 3), t.as_tensor(weights(18))
             geometry = {"strides": [1, 1], "padding": [(1, 1)] * 2, "dilations": [1, 1]}
             gates = conv(t.concatenate([items[0], state[0]], 1), kernel, bias, **geometry)
+            groups = t.reshape(gates, [-1, 3, 6, *gates.shape[2:]])
+            gates = t.reshape(groups - t.mean(groups, (2, 3, 4), keepdims=True), gates.shape)
             gate, new = t.split(gates, [9, 9], 1)
             h = t.sigmoid(gate) * state[0] + t.tanh(new)
             return [h], [h]
@@ -154,4 +158,6 @@ def test_the_state_of_a_convolutional_cell_keeps_its_channels_last():
         return *finals, *stacks
 
     sizes = [{"T": 3, "B": 2, "H": 5, "W": 7}, {"T": 1, "B": 1, "H": 1, "W": 12}]
-    check(model, tensor_type("T", "B", 2, "H", "W"), tensor_type("B", 9, "H", "W"), sizes=sizes)
+    executable = check(model, tensor_type("T", "B", 2, "H", "W"), tensor_type("B", 9, "H", "W"), sizes=sizes)
+    (scan,) = (node for node in optimise(executable.program).nodes if isinstance(node.op, Scan))
+    assert scan.outputs[0].type.shape[-1] == 9

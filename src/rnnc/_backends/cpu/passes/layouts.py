@@ -64,15 +64,12 @@ def column_axes(graph: Graph) -> dict[Value, int]:
             made = (x for x in node.inputs if x in found)
             if (x := max(made, key=lambda x: nominal(x.type.size), default=None)) is not None:
                 found[node.outputs[0]] = found[x]
-        elif isinstance(node.op, ops.Reshape) and (x := node.inputs[0]) in found:
+        elif isinstance(node.op, ops.Reshape) and (whole := node.inputs[0]) in found:
             # The axis may be split or merged, as by a group norm. Its innermost part is followed.
-            shape, after = node.op.shape, dims.product(x.type.shape[found[x] + 1 :])
-            ends = (
-                axis
-                for axis, size in enumerate(shape)
-                if size != 1 and dims.product(shape[axis + 1 :]) == after
-            )
-            found.update((node.outputs[0], axis) for axis in ends)
+            shape, after = node.op.shape, dims.product(whole.type.shape[found[whole] + 1 :])
+            for axis, size in enumerate(shape):
+                if size != 1 and dims.product(shape[axis + 1 :]) == after:
+                    found[node.outputs[0]] = axis
         elif isinstance(node.op, ops.Transpose | ops.Window | ops.Reduce):
             entries, wanted = node.op.axis_map(*node.input_types), (found.get(node.inputs[0], -1),)
             found.update((node.outputs[0], axis) for axis, entry in enumerate(entries) if entry == wanted)
