@@ -87,8 +87,9 @@ class Estimate:
                 wait += products * max(read - dims.evaluate(use, known) / rate, 0)
             if self._by_row[index]:  # so a batch waits as long for each row
                 own, wait = own + wait, 0
-            elif index and own + wait < 2 * CYCLES_PER_THREAD:
-                longest = max(longest, count * (own + wait))
+            elif index:  # threads meet at each step, and read the weights that a sweep would skip
+                shared = (own + wait) * (2 if wait > _STEP_CYCLES else 1) / self._threads + CYCLES_PER_THREAD
+                longest = max(longest, count * min(own + wait, shared))
             work, waits = work + count * own, waits + count * wait
         alone = work + waits
         alone = max(alone / self._threads, longest) if alone >= CYCLES_PER_FORK else alone
