@@ -65,7 +65,7 @@ class Body(Scope):
         self.outer = outer = scope()
         super().__init__(_StepBuilder(self, outer.builder), outer, session().tick())
         self.step = outer.builder.sizes.fresh(STEP_PREFIX, 0)
-        self._first_heap = session().heap.fork()
+        self._first_heap, self._first_facts = session().heap.fork(), outer.facts
         self.count: Dim | None = None
         self.stops = stops  # it may exit early
         self.ends: list[Dim] = []  # margins that fall with each step; the scan ends before one is negative
@@ -89,9 +89,16 @@ class Body(Scope):
 
     @contextmanager
     def beforehand(self) -> Iterator[None]:
-        """For a look at objects as they were before the loop."""
-        with session().looking_at(self._first_heap), self.outer.entered():
-            yield
+        """For a look at objects as they were before the loop.
+
+        What the step has required of the sizes is left out, since another pass will begin without it.
+        """
+        later, self.outer.facts = self.outer.facts, self._first_facts
+        try:
+            with session().looking_at(self._first_heap), self.outer.entered():
+                yield
+        finally:
+            self.outer.facts = later
 
     def end_before(self, margin: Dim) -> None:
         """Keeps the scan to the steps at which `margin` is not negative."""
