@@ -176,6 +176,11 @@ def from_terms(items: Iterable[tuple[Monomial, int]]) -> Dim:
     return Expr(tuple(sorted(kept, key=lambda term: [atom.text for atom in term[0]])))
 
 
+def sum_of(sizes: Iterable[Dim]) -> Dim:
+    """As `sum`, but it makes no expression for each partial sum."""
+    return from_terms(term for size in sizes for term in terms(size))
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     result: Dim = 1
     for dim in dims:
@@ -247,7 +252,7 @@ def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
 
 def map_atoms(dim: Dim, change: Callable[[Atom], Dim]) -> Dim:
     products = [factor * product(map(change, monomial)) for monomial, factor in terms(dim)]
-    return products[0] if len(products) == 1 else from_terms(x for each in products for x in terms(each))
+    return products[0] if len(products) == 1 else sum_of(products)
 
 
 def evaluate(dim: Dim, values: Mapping[str, int]) -> int:

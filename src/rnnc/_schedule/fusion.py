@@ -6,7 +6,7 @@ from dataclasses import replace
 from rnnc._ir.dims import Shape
 from rnnc._ops import Measure
 from rnnc._schedule import steps
-from rnnc._schedule.formulas import Formula, Gather, Storing, cost, map_views, parts, views_of
+from rnnc._schedule.formulas import Formula, Gather, Read, Storing, cost, map_views, parts, views_of
 from rnnc._schedule.sizes import nominal
 from rnnc._schedule.steps import Inspect, Kernel, Product, Reduction, Step
 from rnnc._schedule.views import Buffer, View, inverse, reshaped
@@ -36,6 +36,12 @@ class Block:
         """Adds `target = formula`, as a kernel of its own unless it can join another."""
         if 0 not in target.shape and not self.join(target, formula):
             self.append(Kernel(target.shape, [(target, formula)], source))
+
+    def laid_out(self, view: View, order: list[int], source: str) -> View:
+        """Adds a copy of `view` with its axes in `order`. What is broadcast is copied only once."""
+        copy = View.fresh(view.memory.dtype, view.core_shape, order)
+        self.store(copy, Read(replace(view, shape=copy.shape)), source)
+        return copy.broadcast(view.shape)
 
     def join(self, target: View, formula: Formula) -> bool:
         """Tries to add the store to the last kernel that it reads, or to one of the very last."""

@@ -25,6 +25,11 @@ def like(carry: View) -> View:
     return view if view.strides == carry.strides else View.fresh(carry.memory.dtype, carry.shape)
 
 
+def scratch_of(body: list[Step], results: list[View]) -> set[Buffer]:
+    """What a step of a scan writes besides its results, which nothing outside it uses."""
+    return set().union(*map(steps.writes, body)) - steps.buffers(results)
+
+
 def update_in_place(
     body: list[Step],
     pairs: Iterable[tuple[View, View]],

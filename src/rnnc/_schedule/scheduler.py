@@ -335,15 +335,13 @@ def _laid_alike(s: Scheduler[Context], formula: Formula, order: list[int]) -> Fo
     """With a copy in `order` of each small operand that is read many times against the grain."""
 
     def laid(view: View) -> View:
-        core = tuple(size if stride != 0 else 1 for size, stride in zip(view.shape, view.strides))
+        core = view.core_shape
         along = next((view.strides[axis] for axis in reversed(order) if view.shape[axis] != 1), 0)
         if view.buffer is None or view.is_movable or along in (0, 1) or dims.symbols(*core):
             return view
         if nominal(dims.product(view.shape)) < _READS_THAT_REPAY_A_COPY * nominal(dims.product(core)):
             return view
-        copy = View.fresh(view.buffer.dtype, core, order)
-        s.block.store(copy, Read(replace(view, shape=core)), s.source)
-        return copy.broadcast(view.shape)
+        return s.block.laid_out(view, order, s.source)
 
     gathers = any(isinstance(part, Gather) for part in formulas.parts(formula))
     return formula if gathers else map_views(formula, laid)

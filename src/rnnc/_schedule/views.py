@@ -57,6 +57,11 @@ class View:
                 self, "strides", tuple(0 if n == 1 else s for n, s in zip(self.shape, self.strides))
             )
 
+    @property
+    def core_shape(self) -> Shape:
+        """With size 1 on each axis that it is broadcast along."""
+        return tuple(size if stride != 0 else 1 for size, stride in zip(self.shape, self.strides))
+
     @staticmethod
     def dense(buffer: Buffer | None, shape: Shape, order: Sequence[int] | None = None) -> View:
         """`order` lists the axes from the outermost in memory to the innermost."""

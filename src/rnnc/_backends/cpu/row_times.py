@@ -7,7 +7,7 @@ small for threads to share, too.
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from rnnc import _ops as ops
@@ -58,10 +58,6 @@ def most_gain(graph: Graph, machine: Machine, threads: int) -> Dim:
     return gain(graph, unshared * CYCLES_PER_FORK)
 
 
-def _total(sizes: Sequence[Dim]) -> Dim:
-    return dims.from_terms(term for size in sizes for term in dims.terms(size))
-
-
 def _fixed_size(value: Value) -> int:
     return math.prod([size for size in value.type.shape if type(size) is int])
 
@@ -72,7 +68,7 @@ class Estimate:
         self._limits: dict[str, Dim] = {}
         self._parts = [_Part(1, [], [])]
         self._walk(graph, {}, 1)
-        self._totals = [(x.runs, _total(x.operations), self._reads(x.weights)) for x in self._parts]
+        self._totals = [(x.runs, dims.sum_of(x.operations), self._reads(x.weights)) for x in self._parts]
         self._by_row = [batch is not None and batch.symbols <= dims.symbols(x.runs) for x in self._parts]
 
     def at(self, sizes: Mapping[str, int]) -> RowTimes:

@@ -15,7 +15,7 @@ from rnnc._schedule import steps
 from rnnc._schedule.forks import fork_scans
 from rnnc._schedule.formulas import Formula, Gather, Literal, Read, Total, cost, map_views, parts
 from rnnc._schedule.fusion import Block, drop_unread_stores
-from rnnc._schedule.overwriting import like, update_in_place
+from rnnc._schedule.overwriting import like, scratch_of, update_in_place
 from rnnc._schedule.scheduler import COMMON_RULES, Context, Scheduler
 from rnnc._schedule.sizes import nominal
 from rnnc._schedule.steps import Kernel, Product, Reduction, Repeat, Step, Update
@@ -98,7 +98,7 @@ def _scan(s: Scheduler[GpuContext], node: Node, op: ops.Scan) -> list[Formula]:
     inputs = [x.view if isinstance(x, Read) and x.view.buffer else x for x in (*constants, *steps_of)]
     inputs[op.constants : op.constants] = last
     body = s.nested(op.body, inputs, following + [stack.select(0, time) for stack in stacks])
-    scratch = set().union(*map(steps.writes, body)) - steps.buffers(following + stacks)
+    scratch = scratch_of(body, following + stacks)
     body += update_in_place(body, zip(last, following), s.context.shared, scratch)
     body.append(Kernel((), [(count, Read(View(None, counter + 1, (), ())))], node.source))
     start = Block()

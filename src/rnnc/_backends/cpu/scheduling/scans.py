@@ -21,7 +21,7 @@ from rnnc._passes.rewriting import may_not_end
 from rnnc._schedule import steps
 from rnnc._schedule.formulas import Apply, Formula, Literal, Read
 from rnnc._schedule.fusion import Block
-from rnnc._schedule.overwriting import like, update_in_place
+from rnnc._schedule.overwriting import like, scratch_of, update_in_place
 from rnnc._schedule.scheduler import Scheduler
 from rnnc._schedule.sizes import nominal
 from rnnc._schedule.steps import THREADS, Define, Kernel, Product, Repeat, Rows, Step, Window
@@ -301,7 +301,7 @@ def _whole_steps(s: CpuScheduler, scan: _Scan, length: Dim, done: Dim) -> Repeat
     s.context.outermost.lengths.append(length)
     body = s.nested(op.body, scan.constants + scan.carries + scan.sequences, following + scan.stacks)
     s.context.outermost.lengths.pop()
-    scratch = set().union(*map(steps.writes, body)) - steps.buffers(following + scan.stacks)
+    scratch = scratch_of(body, following + scan.stacks)
     copies = update_in_place(body, zip(scan.carries, following), s.context.shared, scratch)
     if scan.taken is not None:
         copies.append(Kernel((), [(scan.taken, Read(View(None, done + counter + 1, (), ())))], s.source))

@@ -18,7 +18,7 @@ from rnnc._ir.graph import Graph, Node, Value
 from rnnc._schedule import steps
 from rnnc._schedule.formulas import Formula, Read
 from rnnc._schedule.fusion import Block, fold_while_storing
-from rnnc._schedule.overwriting import like, update_in_place
+from rnnc._schedule.overwriting import like, scratch_of, update_in_place
 from rnnc._schedule.scheduler import Scheduler
 from rnnc._schedule.sizes import nominal
 from rnnc._schedule.steps import Define, Kernel, Repeat, Rows
@@ -123,7 +123,7 @@ def _add_steps(s: CpuScheduler, block: Block, tile: _Tile, length: Dim) -> None:
     step.repeats_cheap_formulas = not tile.places  # a reduction will store them on its way
     step.run([*constants, *carries, *items], following + stacks)
     body = step.block.steps
-    scratch = set().union(*map(steps.writes, body)) - steps.buffers(following + stacks)
+    scratch = scratch_of(body, following + stacks)
     pairs, shared = list(zip(carries, following)), s.context.shared
     update_in_place(body, pairs, shared, scratch, only_copies=False)
     if tile.places:
@@ -189,12 +189,7 @@ def _laid_along(s: CpuScheduler, block: Block, view: View, axis: int | None) -> 
     """The tile's part of a constant, as a copy with that axis innermost unless it is so already."""
     if axis is None or view.buffer is None or view.strides[axis] in (0, 1):
         return view
-    core = replace(
-        view, shape=tuple(size if step != 0 else 1 for size, step in zip(view.shape, view.strides))
-    )
-    copy = View.fresh(view.buffer.dtype, core.shape, _ending_in(axis, core))
-    block.store(copy, Read(core), s.source)
-    return copy.broadcast(view.shape)
+    return block.laid_out(view, _ending_in(axis, view), s.source)
 
 
 def _ending_in(axis: int | None, view: View) -> list[int]:
